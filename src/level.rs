@@ -1,5 +1,7 @@
 //! Where a put keeps its block, and what it attaches to it.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 
 /// Where a block is kept.
@@ -48,6 +50,7 @@ pub struct PutOptions {
     pub(crate) level: StorageLevel,
     pub(crate) metadata: Bytes,
     pub(crate) serialized: Option<MemoryMode>,
+    pub(crate) ttl: Option<Duration>,
 }
 
 impl PutOptions {
@@ -61,6 +64,25 @@ impl PutOptions {
     #[must_use]
     pub fn metadata(mut self, metadata: impl Into<Bytes>) -> Self {
         self.metadata = metadata.into();
+        self
+    }
+
+    /// Has the block expire this long after it is stored, by the system's clock. From then on it is
+    /// absent, also after a restart, and its space is reclaimed. Reads do not extend its life.
+    /// Stream, temp and shuffle blocks never expire.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use blockyard::{Config, PutOptions, blocking::Engine};
+    ///
+    /// let engine = Engine::open(Config::new().dir(std::env::temp_dir()))?;
+    /// engine.put("token", "secret", PutOptions::default().ttl(Duration::from_secs(3600)))?;
+    /// assert!(engine.status("token")?.is_some_and(|status| status.expires_at.is_some()));
+    /// # Ok::<(), blockyard::Error>(())
+    /// ```
+    #[must_use]
+    pub fn ttl(mut self, time_to_live: Duration) -> Self {
+        self.ttl = Some(time_to_live);
         self
     }
 

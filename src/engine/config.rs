@@ -3,6 +3,11 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+const CACHE_SYNC_INTERVAL: Duration = Duration::from_secs(1);
+
+/// As long as Kubernetes gives a process to stop.
+const CACHE_LOCK_TIMEOUT: Duration = Duration::from_secs(30);
+
 /// The settings of an engine. Only [`dir`](Self::dir) is required, and all are checked at open.
 ///
 /// ```
@@ -30,6 +35,10 @@ pub struct Config {
     pub(super) max_get_size: u64,
     pub(super) disk_quota: Option<u64>,
     pub(super) retired: Vec<PathBuf>,
+    pub(super) cache: bool,
+    pub(super) lock_timeout: Option<Duration>,
+    #[cfg(feature = "metrics")]
+    pub(super) metrics: Option<String>,
 }
 
 /// When a persistent store makes changes durable.
@@ -88,6 +97,10 @@ impl Default for Config {
             max_get_size: 256 << 20,
             disk_quota: None,
             retired: Vec::new(),
+            cache: false,
+            lock_timeout: None,
+            #[cfg(feature = "metrics")]
+            metrics: None,
         }
     }
 }
@@ -113,6 +126,67 @@ impl Config {
     /// deleted when the engine stops.
     pub fn persistent(mut self, sync: SyncMode) -> Self {
         self.persistence = Some(sync);
+        self
+    }
+
+    /// Makes the store a cache whose files take at most `quota_bytes`.
+    ///
+    /// It is persistent, and evicts cold blocks to make room for new ones, but never stream, temp or
+    /// shuffle blocks. It opens without a directory that is lost, and says so in
+    /// [`Stats::findings`](crate::Stats::findings). It syncs every second and waits 30 seconds for
+    /// another engine to stop, unless [`persistent`](Self::persistent) or
+    /// [`lock_timeout`](Self::lock_timeout) says otherwise. A block may take half of the quota.
+    ///
+    /// ```
+    /// use blockyard::{Config, StorageLevel, blocking::Engine};
+    ///
+    /// # let dir = tempfile::tempdir()?;
+    /// let cache = Engine::open(Config::new().dir(dir.path()).shards(1).cache(8 << 20))?;
+    /// for number in 0..200 {
+    ///     cache.put(format!("page-{number}"), vec![0; 64 << 10], StorageLevel::MemoryAndDisk)?;
+    /// }
+    /// assert!(cache.contains("page-199")? && !cache.contains("page-0")?);
+    /// # Ok::<(), blockyard::BoxError>(())
+    /// ```
+    pub fn cache(mut self, quota_bytes: u64) -> Self {
+        self.cache = true;
+        self.persistence.get_or_insert(SyncMode::Interval(CACHE_SYNC_INTERVAL));
+        self.lock_timeout.get_or_insert(CACHE_LOCK_TIMEOUT);
+        self.disk_quota(quota_bytes)
+    }
+
+    /// How long an open waits for another engine to let go of the store, before it fails with
+    /// [`InUse`](crate::ErrorKind::InUse). By default only a [`cache`](Self::cache) waits.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use blockyard::{Config, SyncMode, blocking::Engine};
+    ///
+    /// # let dir = tempfile::tempdir()?;
+    /// let config = Config::new().dir(dir.path()).persistent(SyncMode::Always);
+    /// let old = Engine::open(config.clone())?;
+    /// std::thread::spawn(move || old.stop());
+    /// let new = Engine::open(config.lock_timeout(Duration::from_secs(60)))?;
+    /// # Ok::<(), blockyard::BoxError>(())
+    /// ```
+    pub fn lock_timeout(mut self, timeout: Duration) -> Self {
+        self.lock_timeout = Some(timeout);
+        self
+    }
+
+    /// Publishes the engine's [`Stats`](crate::Stats) to the global recorder of the `metrics` crate,
+    /// with the label `store` set to `name`: at open, every second, and at stop. Install the recorder
+    /// first. It needs the cargo feature `metrics`.
+    ///
+    /// ```
+    /// use blockyard::{Config, blocking::Engine};
+    ///
+    /// let engine = Engine::open(Config::new().dir(std::env::temp_dir()).metrics("thumbnails"))?;
+    /// # Ok::<(), blockyard::Error>(())
+    /// ```
+    #[cfg(feature = "metrics")]
+    pub fn metrics(mut self, name: impl Into<String>) -> Self {
+        self.metrics = Some(name.into());
         self
     }
 

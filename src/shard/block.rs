@@ -4,6 +4,7 @@ use std::fmt;
 use std::io::IoSlice;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::{Buf, Bytes};
 
@@ -43,6 +44,8 @@ pub struct BlockStatus {
     pub in_memory: bool,
     /// Whether it is on disk now.
     pub on_disk: bool,
+    /// When its [time to live](crate::PutOptions::ttl) ends, if it has one.
+    pub expires_at: Option<SystemTime>,
 }
 
 impl Source {

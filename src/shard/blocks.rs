@@ -218,6 +218,7 @@ impl Shard {
             level,
             in_memory: in_memory.is_some(),
             on_disk: on_disk.is_some(),
+            expires_at: None,
         })
     }
 
