@@ -39,8 +39,8 @@ mod sync;
 pub use block_id::{BlockId, BlockKind};
 pub use bytes::Bytes;
 pub use engine::{
-    BlockReader, BlockWriter, Config, Engine, IoMode, PendingPut, Pinning, ShardTask, SyncMode,
-    Verification, blocking,
+    BlockReader, BlockStream, BlockWriter, Config, Engine, IoMode, PendingPut, Pinning, ShardTask,
+    SyncMode, Verification, blocking,
 };
 pub use error::{BoxError, Error, ErrorKind, Result};
 pub use level::{MemoryMode, PutOptions, StorageLevel};

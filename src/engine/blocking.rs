@@ -11,10 +11,12 @@
 //!
 //! On a shard's own thread these calls fail, because the shard could never answer them.
 
+use std::future::poll_fn;
 use std::io;
 use std::ops::RangeBounds;
 
 use bytes::Bytes;
+use tokio::io::ReadBuf;
 
 use crate::offload::on_shard_thread;
 use crate::{
@@ -26,11 +28,36 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Engine(crate::Engine);
 
-/// The blocking twin of [`crate::BlockReader`]. It implements [`io::Read`] and [`io::Seek`].
+/// The blocking twin of [`crate::BlockReader`]. It implements [`io::Read`], [`io::BufRead`] and
+/// [`io::Seek`].
+///
+/// ```
+/// # use blockyard::{Config, StorageLevel, blocking::Engine};
+/// use std::io::{self, Seek, SeekFrom};
+///
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()))?;
+/// engine.put("digits", "0123456789", StorageLevel::DiskOnly)?;
+/// let mut reader = engine.reader("digits")?.expect("it was just stored");
+/// reader.seek(SeekFrom::End(-3))?;
+/// assert_eq!(io::read_to_string(reader)?, "789");
+/// # Ok::<(), io::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct BlockReader(crate::BlockReader);
 
 /// The blocking twin of [`crate::BlockWriter`]. It implements [`io::Write`].
+///
+/// ```
+/// # use blockyard::{Config, StorageLevel, blocking::Engine};
+/// use std::io::Write;
+///
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()))?;
+/// let mut writer = engine.writer("report", StorageLevel::DiskOnly)?;
+/// writeln!(writer, "{} rows", 42)?;
+/// writer.commit()?;
+/// assert_eq!(engine.size("report")?, Some(8));
+/// # Ok::<(), std::io::Error>(())
+/// ```
 #[derive(Debug)]
 #[must_use = "a writer stores nothing until it is committed"]
 pub struct BlockWriter(crate::BlockWriter);
@@ -265,13 +292,27 @@ impl BlockReader {
 
 impl io::Read for BlockReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        Ok(wait(self.0.read(buffer))?)
+        wait(poll_fn(|cx| self.0.poll_fill(cx)))?;
+        let mut buffer = ReadBuf::new(buffer);
+        self.0.copy_in_hand(&mut buffer);
+        Ok(buffer.filled().len())
+    }
+}
+
+impl io::BufRead for BlockReader {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        wait(poll_fn(|cx| self.0.poll_fill(cx)))?;
+        Ok(self.0.in_hand())
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.0.skip_in_hand(count);
     }
 }
 
 impl io::Seek for BlockReader {
     fn seek(&mut self, to: io::SeekFrom) -> io::Result<u64> {
-        Ok(self.0.seek(to)?)
+        Ok(self.0.move_by(to)?)
     }
 }
 
@@ -298,8 +339,8 @@ impl io::Write for BlockWriter {
         Ok(data.len())
     }
 
-    /// Does nothing: only a commit makes the bytes visible or durable.
+    /// Reports an earlier write's failure. Only a commit makes the bytes visible or durable.
     fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+        Ok(wait(poll_fn(|cx| self.0.poll_settled(cx)))?)
     }
 }

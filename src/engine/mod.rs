@@ -1,5 +1,6 @@
 //! The public handle: configuration, routing, start and stop, readers and writers.
 
+mod block_stream;
 pub mod blocking;
 mod compute;
 mod config;
@@ -19,12 +20,13 @@ mod writer;
 
 use std::any::Any;
 use std::fmt;
-use std::ops::{Bound, RangeBounds};
+use std::ops::RangeBounds;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use tracing::{Instrument, debug_span};
 
+pub use self::block_stream::BlockStream;
 pub use self::config::{Config, IoMode, Pinning, SyncMode};
 use self::flights::Flights;
 use self::host::Host;
@@ -100,17 +102,7 @@ impl Engine {
         id: impl AsRef<str>,
         range: impl RangeBounds<u64>,
     ) -> Result<Option<Block>> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&before) => before.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&last) => Some(last.saturating_add(1)),
-            Bound::Excluded(&end) => Some(end),
-            Bound::Unbounded => None,
-        };
-        self.read(id.as_ref(), Extent { start, end }).await
+        self.read(id.as_ref(), Extent::of(range)).await
     }
 
     /// Reads several blocks at once. The results are in the order of `ids`.

@@ -1,9 +1,14 @@
 //! Writing a block whose length is not known in advance.
 
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
-use std::{fmt, mem};
+use std::task::{Context, Poll, ready};
+use std::{fmt, io, mem};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
+use tokio::io::AsyncWrite;
 use tracing::{Instrument, debug_span};
 
 use super::Engine;
@@ -19,6 +24,23 @@ const CHUNK_BYTES: usize = 1 << 20;
 ///
 /// It holds up to [`Config::pack_below`](crate::Config::pack_below) bytes, and 2 MiB once the block
 /// has outgrown that.
+///
+/// It implements tokio's [`AsyncWrite`], on any executor. Neither `flush` nor `shutdown` commits, so
+/// an adapter that shuts it down when its source ends early cannot store half a block. Lend an
+/// encoder `&mut writer`, and commit once that has finished.
+///
+/// ```
+/// # use blockyard::{Config, Engine, StorageLevel};
+/// # #[tokio::main] async fn main() -> std::io::Result<()> {
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// let mut writer = engine.writer("upload", StorageLevel::DiskOnly)?;
+/// writer.write_all(b"from a slice, ").await?;
+/// tokio::io::copy(&mut "or from any AsyncRead".as_bytes(), &mut writer).await?;
+/// assert!(!engine.contains("upload").await?);
+/// writer.commit().await?;
+/// assert_eq!(engine.size("upload").await?, Some(35));
+/// # Ok(()) }
+/// ```
 #[must_use = "a writer stores nothing until it is committed"]
 pub struct BlockWriter {
     engine: Engine,
@@ -29,6 +51,8 @@ pub struct BlockWriter {
     buffer: Vec<u8>,
     /// The shard's end, which exists once the block has outgrown the buffer.
     upload: Option<Arc<Handle>>,
+    /// A full buffer on its way to the shard. It lives here, so that a dropped call loses nothing.
+    sending: Option<Sending>,
     /// The chunk that the shard is storing while the caller fills the next.
     in_flight: Option<Answer<()>>,
     /// Why the bytes so far may have a gap. A block with a gap must never be committed.
@@ -36,6 +60,8 @@ pub struct BlockWriter {
     mid_write: bool,
     bypasses_memory: bool,
 }
+
+type Sending = Pin<Box<dyn Future<Output = Result<(Arc<Handle>, Answer<()>)>> + Send + Sync>>;
 
 impl Engine {
     /// Starts a block to be written piece by piece.
@@ -54,6 +80,7 @@ impl Engine {
             size: 0,
             buffer: Vec::new(),
             upload: None,
+            sending: None,
             in_flight: None,
             broken: None,
             mid_write: false,
@@ -69,12 +96,15 @@ impl BlockWriter {
     }
 
     /// Appends all of `data`. If this fails or is dropped unfinished, so does every later call.
+    ///
+    /// It takes the place of `AsyncWriteExt::write_all`, whose caller could not tell how much a
+    /// dropped call had written. Its error converts into an [`io::Error`].
     pub async fn write_all(&mut self, data: &[u8]) -> Result<()> {
         self.check_whole()?;
         self.mid_write = true;
         let outcome = self.append(data).await;
         self.mid_write = false;
-        outcome.inspect_err(|error| self.broken = Some(error.clone()))
+        outcome
     }
 
     /// Stores the block, atomically replacing any that has its id.
@@ -112,51 +142,81 @@ impl BlockWriter {
     }
 
     async fn append(&mut self, mut data: &[u8]) -> Result<()> {
-        check_size(&self.target, self.size + data.len() as u64)?;
         while !data.is_empty() {
-            let limit = match self.upload {
-                None => CHUNK_BYTES.max(self.engine.cluster().settings().disk.pack_below as usize),
-                Some(_) => CHUNK_BYTES,
-            };
-            let (now, later) = data.split_at(data.len().min(limit - self.buffer.len()));
-            self.buffer.extend_from_slice(now);
-            self.size += now.len() as u64;
-            data = later;
-            if self.buffer.len() == limit {
-                let chunk = mem::replace(&mut self.buffer, Vec::with_capacity(CHUNK_BYTES));
-                self.send(chunk.into()).await?;
-            }
+            data = &data[poll_fn(|cx| self.poll_append(data, cx)).await?..];
         }
-        Ok(())
+        poll_fn(|cx| self.poll_sent(cx)).await
     }
 
-    async fn send(&mut self, data: Bytes) -> Result<()> {
-        let handle = match &self.upload {
-            Some(handle) => handle.clone(),
-            None => {
-                let target = self.target.clone();
-                let level =
-                    if self.bypasses_memory { StorageLevel::DiskOnly } else { self.options.level };
-                let begin = |reply| Request::BeginUpload { target, level, reply };
-                self.upload.insert(self.port.call(Weight::Write(0), begin).await?).clone()
-            }
+    /// Takes as much of `data` as the buffer has room for, or nothing if it must wait.
+    fn poll_append(&mut self, data: &[u8], cx: &mut Context<'_>) -> Poll<Result<usize>> {
+        ready!(self.poll_sent(cx))?;
+        self.note(check_size(&self.target, self.size + data.len() as u64))?;
+        let limit = match self.upload {
+            None => CHUNK_BYTES.max(self.engine.cluster().settings().disk.pack_below as usize),
+            Some(_) => CHUNK_BYTES,
         };
-        self.settle().await?;
-        let weight = Weight::Write(data.len());
-        self.in_flight =
-            Some(self.port.send(weight, |reply| Request::Append { handle, data, reply }).await);
-        Ok(())
+        let count = data.len().min(limit - self.buffer.len());
+        self.buffer.extend_from_slice(&data[..count]);
+        self.size += count as u64;
+        if self.buffer.len() == limit {
+            let chunk = mem::replace(&mut self.buffer, Vec::with_capacity(CHUNK_BYTES));
+            self.start_send(chunk.into());
+            // The bytes are taken either way, so what is left of this is for the next call.
+            let _ = self.poll_sent(cx)?;
+        }
+        Poll::Ready(Ok(count))
     }
 
-    async fn settle(&mut self) -> Result<()> {
-        match self.in_flight.take() {
-            Some(answer) => answer.await,
-            None => Ok(()),
+    fn start_send(&mut self, data: Bytes) {
+        let (port, target) = (self.port.clone(), self.target.clone());
+        let level = if self.bypasses_memory { StorageLevel::DiskOnly } else { self.options.level };
+        let (upload, previous) = (self.upload.clone(), self.in_flight.take());
+        self.sending = Some(Box::pin(async move {
+            let begin = |reply| Request::BeginUpload { target, level, reply };
+            let upload = match upload {
+                Some(upload) => upload,
+                None => port.call(Weight::Write(0), begin).await?,
+            };
+            if let Some(previous) = previous {
+                previous.await?;
+            }
+            let (handle, weight) = (upload.clone(), Weight::Write(data.len()));
+            Ok((upload, port.send(weight, |reply| Request::Append { handle, data, reply }).await))
+        }));
+    }
+
+    /// Ready once the shard has been given every full chunk.
+    fn poll_sent(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        if let Some(sending) = &mut self.sending {
+            let sent = ready!(sending.poll_unpin(cx));
+            self.sending = None;
+            let (upload, answer) = self.note(sent)?;
+            (self.upload, self.in_flight) = (Some(upload), Some(answer));
         }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Ready once the shard has stored every full chunk.
+    pub(super) fn poll_settled(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.check_whole()?;
+        ready!(self.poll_sent(cx))?;
+        if let Some(answer) = &mut self.in_flight {
+            let stored = ready!(answer.poll_unpin(cx));
+            self.in_flight = None;
+            self.note(stored)?;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Keeps a failure for every later call.
+    fn note<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|error| self.broken = Some(error.clone()))
     }
 
     async fn finish(mut self, when_present: WhenPresent) -> Result<bool> {
         self.check_whole()?;
+        poll_fn(|cx| self.poll_sent(cx)).await?;
         let data = Bytes::from(mem::take(&mut self.buffer));
         let Some(handle) = self.upload.clone() else {
             return self
@@ -164,12 +224,33 @@ impl BlockWriter {
                 .store(self.target.id.as_str(), data, self.options, when_present)
                 .await;
         };
-        self.send(data).await?;
-        self.settle().await?;
+        self.start_send(data);
+        poll_fn(|cx| self.poll_settled(cx)).await?;
         let span = debug_span!("commit", id = ?self.target.id, size = self.size);
         let put = Put { target: self.target, options: self.options, when_present };
         let commit = |reply| Request::CommitUpload { handle, put, reply };
         self.port.call(Weight::Write(0), commit).instrument(span).await
+    }
+}
+
+impl AsyncWrite for BlockWriter {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        data: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.check_whole()?;
+        self.poll_append(data, cx).map_err(Into::into)
+    }
+
+    /// Reports an earlier write's failure. Only a commit makes the bytes visible or durable.
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll_settled(cx).map_err(Into::into)
+    }
+
+    /// The same as a flush: it does not commit.
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll_flush(cx)
     }
 }
 

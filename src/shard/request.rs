@@ -1,6 +1,6 @@
 //! What can be asked of a shard.
 
-use std::ops::Range;
+use std::ops::{Bound, Range, RangeBounds};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -169,7 +169,22 @@ impl Extent {
     pub const WHOLE: Self = Self { start: 0, end: None };
 
     #[inline]
-    pub(super) fn resolve(self, size: u64, max_len: u64) -> Result<Range<u64>> {
+    pub fn of(range: impl RangeBounds<u64>) -> Self {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => Some(last.saturating_add(1)),
+            Bound::Excluded(&end) => Some(end),
+            Bound::Unbounded => None,
+        };
+        Self { start, end }
+    }
+
+    #[inline]
+    pub fn resolve(self, size: u64, max_len: u64) -> Result<Range<u64>> {
         let range = self.start..self.end.unwrap_or(size);
         if range.start <= range.end && range.end <= size && range.end - range.start <= max_len {
             Ok(range)

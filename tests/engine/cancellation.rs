@@ -1,6 +1,6 @@
 //! Futures and writers that are dropped unfinished.
 
-use std::io::{SeekFrom, Write};
+use std::io::Write;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::thread;
@@ -9,6 +9,7 @@ use blockyard::ErrorKind::InvalidInput;
 use blockyard::StorageLevel::{DiskOnly, MemoryAndDisk, MemoryOnly};
 use blockyard::SyncMode;
 use futures_lite::future::block_on;
+use tokio::io::AsyncReadExt;
 
 use crate::support::*;
 
@@ -118,7 +119,7 @@ fn a_reader_keeps_its_place_when_a_read_is_dropped() {
     let (mut rng, mut buffer) = (fastrand::Rng::with_seed(4), [0; 1000]);
     for _ in 0..100 {
         let start = rng.usize(..data.len() - 2 * buffer.len());
-        reader.seek(SeekFrom::Start(start as u64)).unwrap();
+        reader.set_position(start as u64);
         let skipped =
             abandon_after(rng.u8(..3), reader.read(&mut buffer)).map_or(0, Result::unwrap);
         let count = block_on(reader.read(&mut buffer)).unwrap();

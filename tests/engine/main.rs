@@ -5,6 +5,7 @@ mod bad_requests;
 mod cancellation;
 mod damage;
 mod disk;
+mod interfaces;
 mod memory;
 mod model;
 mod quota;

@@ -282,7 +282,7 @@ async fn use_everything(config: blockyard::Config) -> blockyard::Result<()> {
     writer.commit().await?;
     let mut reader = engine.reader("d").await?.unwrap();
     let head = reader.next_chunk().await?.unwrap();
-    assert!(data.starts_with(&head) && reader.read(&mut [0]).await? == 1);
+    assert!(data.starts_with(&head) && reader.next_chunk().await?.is_some());
     assert_eq!(engine.get("a").await?.unwrap().into_bytes(), "1");
     assert_eq!(engine.get_range("b", ..1).await?.unwrap().into_bytes(), "3");
     assert_eq!(engine.get_many(["c"]).await.remove(0)?.unwrap().into_bytes(), "4");

@@ -4,7 +4,6 @@
 //! its own also needs a part in [`Model`], carried over in `successor` and judged in `recovered`.
 
 use std::cell::RefCell;
-use std::io::SeekFrom;
 
 use fastrand::Rng;
 use futures_lite::future::{or, yield_now};
@@ -321,7 +320,7 @@ impl Client<'_> {
         let action = pick(&mut self.random, &[Action::Put, Action::Remove, Action::Compact]);
         Box::pin(self.act(action, id)).await;
         let (start, mut bytes) = (self.random.u64(..=reader.size()), Vec::new());
-        reader.seek(SeekFrom::Start(start)).unwrap();
+        reader.set_position(start);
         loop {
             match reader.next_chunk().await {
                 Ok(Some(chunk)) => bytes.extend_from_slice(&chunk),
