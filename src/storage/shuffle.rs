@@ -119,7 +119,7 @@ impl MapOutput {
         let table = table_range(&seal).ok_or_else(foreign)?;
         let mut output =
             Self { engine: engine.clone(), id: id.clone(), ends: Arc::default(), seal };
-        let mut bytes = output.read_bytes(table.clone()).await?;
+        let mut bytes = output.read_sealed(table.clone()).await?;
         output.ends = std::iter::from_fn(|| bytes.try_get_u64_le().ok()).collect();
         let is_sound = output.ends.is_sorted() && output.ends.last().unwrap_or(&0) == &table.start;
         is_sound.then_some(Some(output)).ok_or_else(foreign)
@@ -135,7 +135,7 @@ impl MapOutput {
         (0..self.ends.len()).map(|partition| self.ends[partition] - self.start(partition))
     }
 
-    /// Where a run of partitions lies in the block, for a [reader](Engine::reader) of a very large one.
+    /// Where a run of partitions lies in the block.
     pub fn byte_range(&self, partitions: Range<u32>) -> Result<Range<u64>> {
         if partitions.start > partitions.end || partitions.end as usize > self.ends.len() {
             let message =
@@ -148,14 +148,25 @@ impl MapOutput {
     /// Reads a run of partitions in one range read. If this attempt's output has been removed, even
     /// for another's, that is [`Missing`](ErrorKind::Missing).
     pub async fn read(&self, partitions: Range<u32>) -> Result<Block> {
-        self.read_bytes(self.byte_range(partitions)?).await
+        self.read_sealed(self.byte_range(partitions)?).await
+    }
+
+    /// Reads part of a [`byte_range`](Self::byte_range), for partitions too large to hold at once.
+    /// As with [`read`](Self::read), the bytes are never another attempt's.
+    pub async fn read_bytes(&self, range: Range<u64>) -> Result<Block> {
+        let size = self.start(self.ends.len());
+        if range.start > range.end || range.end > size {
+            let message = format!("{range:?} is not within the {size} bytes of its partitions");
+            return Err(Error::invalid_input(message).during("get", &self.id));
+        }
+        self.read_sealed(range).await
     }
 
     fn start(&self, partition: usize) -> u64 {
         partition.checked_sub(1).map_or(0, |before| self.ends[before])
     }
 
-    async fn read_bytes(&self, range: Range<u64>) -> Result<Block> {
+    async fn read_sealed(&self, range: Range<u64>) -> Result<Block> {
         match self.engine.get_range(&self.id, range).await {
             Ok(Some(block)) if block.metadata() == self.seal => Ok(block),
             // The range is wrong only for another attempt's block.

@@ -23,6 +23,10 @@ async fn assert_every_run(output: &MapOutput, sizes: &[usize]) {
             let expected =
                 (start..end).map(|at| payload(at, sizes[at])).collect::<Vec<_>>().concat();
             assert!(output.read(start as u32..end as u32).await.unwrap() == expected[..]);
+            let (run, third) = (output.byte_range(start as u32..end as u32), expected.len() / 3);
+            let middle = run.map(|run| run.start + third as u64..run.end - third as u64).unwrap();
+            let bytes = output.read_bytes(middle).await.unwrap();
+            assert!(bytes == expected[third..expected.len() - third]);
         }
     }
 }
@@ -60,6 +64,7 @@ async fn the_first_attempt_wins_whole_and_its_offsets_never_read_another() {
         engine.remove_shuffle(1).await.unwrap();
         attempt(&engine, 0, level, successor).await;
         assert_fails(first.read(0..1).await, ErrorKind::Missing, &["shuffle_1_0_0.data"]);
+        assert_fails(first.read_bytes(0..1).await, ErrorKind::Missing, &["shuffle_1_0_0.data"]);
     }
 }
 
@@ -76,7 +81,9 @@ async fn misuse_is_named() {
         assert_fails(writer.write(partition, b"x").await, invalid, &["still open, 1..3"]);
     }
     assert!(engine.map_output(1, 0).await.unwrap().is_none());
-    assert_fails(writer.commit().await.unwrap().read(2..4).await, invalid, &["3 partitions"]);
+    let output = writer.commit().await.unwrap();
+    assert_fails(output.read(2..4).await, invalid, &["3 partitions"]);
+    assert_fails(output.read_bytes(0..2).await, invalid, &["0..2 is not within the 1 bytes"]);
     engine.put("shuffle_1_1_0.data", "raw", level).await.unwrap();
     assert_fails(engine.map_output(1, 1).await, ErrorKind::WrongType, &["not a map output"]);
 }
