@@ -1,0 +1,103 @@
+package blockyard.spark;
+
+import java.io.Serializable;
+import java.util.Collections;
+import java.util.List;
+import java.util.Map;
+import java.util.TreeMap;
+import java.util.concurrent.Callable;
+import java.util.concurrent.TimeUnit;
+import java.util.concurrent.TimeoutException;
+import org.apache.spark.MapOutputTrackerMaster;
+import org.apache.spark.SparkConf;
+import org.apache.spark.SparkEnv;
+import org.apache.spark.api.java.JavaSparkContext;
+import org.apache.spark.sql.SparkSession;
+import scala.Tuple2;
+import scala.collection.JavaConverters;
+
+/** A Spark on this machine, for the example, the tests and the benchmark. */
+final class Cluster implements AutoCloseable {
+  /** Code to run on an executor. */
+  interface Probe<T> extends Callable<T>, Serializable {}
+
+  private static final long PATIENCE_SECONDS = 25;
+
+  final SparkSession sql;
+  final JavaSparkContext spark;
+  private final int executors;
+
+  /** Returns once every executor has run a task. */
+  Cluster(SparkConf conf) throws Exception {
+    sql = SparkSession.builder().config(conf).getOrCreate();
+    spark = new JavaSparkContext(sql.sparkContext());
+    executors = spark.isLocal() ? 1 : 2;
+    onEachExecutor(() -> true);
+  }
+
+  /** Waits for something that is bound to happen. */
+  static void await(String what, Callable<Boolean> condition) throws Exception {
+    long start = System.nanoTime();
+    while (!condition.call()) {
+      if (System.nanoTime() - start > TimeUnit.SECONDS.toNanos(PATIENCE_SECONDS)) {
+        throw new TimeoutException("gave up waiting until " + what);
+      }
+      Thread.sleep(20);
+    }
+  }
+
+  /** Runs a probe at least once on each executor, and gives its results by executor id. */
+  <T> Map<String, T> onEachExecutor(Probe<T> probe) throws Exception {
+    Map<String, T> results = new TreeMap<>();
+    await("every executor has run a task", () -> {
+      spark.parallelize(Collections.nCopies(executors, 0), executors)
+          .map(task -> new Tuple2<>(SparkEnv.get().executorId(), probe.call()))
+          .collect()
+          .forEach(result -> results.put(result._1(), result._2()));
+      return results.size() >= executors;
+    });
+    return results;
+  }
+
+  /** The figures of all the stores, added up. */
+  Map<String, Long> stats() throws Exception {
+    Map<String, Long> total = new TreeMap<>();
+    for (Map<String, Long> stats : onEachExecutor(BlockyardShuffleManager::stats).values()) {
+      stats.forEach((name, figure) -> total.merge(name, figure, Long::sum));
+    }
+    return total;
+  }
+
+  /** Runs jobs, and adds up what their tasks reported. */
+  Tally tally(Callable<?> jobs) throws Exception {
+    Tally tally = new Tally();
+    spark.sc().listenerBus().waitUntilEmpty();
+    spark.sc().addSparkListener(tally);
+    try {
+      long start = System.nanoTime();
+      jobs.call();
+      tally.nanos = System.nanoTime() - start;
+      spark.sc().listenerBus().waitUntilEmpty();
+      return tally;
+    } finally {
+      spark.sc().removeSparkListener(tally);
+    }
+  }
+
+  /** Does now what Spark's cleaner does once a shuffle has been garbage collected. */
+  void removeShuffles() throws Exception {
+    // After a fetch failure, the driver forgets that executor until its next heartbeat.
+    int blockManagers = spark.isLocal() ? 1 : 1 + executors;
+    await("the driver knows every executor",
+        () -> spark.sc().getExecutorMemoryStatus().size() == blockManagers);
+    MapOutputTrackerMaster tracker = (MapOutputTrackerMaster) spark.env().mapOutputTracker();
+    for (Object id : List.copyOf(JavaConverters.mapAsJavaMap(tracker.shuffleStatuses()).keySet())) {
+      spark.sc().cleaner().get().doCleanupShuffle((Integer) id, true);
+    }
+  }
+
+  @Override
+  public void close() {
+    sql.stop();
+  }
+}

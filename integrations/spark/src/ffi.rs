@@ -1,0 +1,185 @@
+//! The exported methods, and all of this crate's `unsafe`.
+//!
+//! SAFETY, for each exported name: it has the prefix of a class of ours, so it collides with no
+//! other symbol, and its parameters are those that `Native.java` declares.
+
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use blockyard::{Config, IoMode};
+use jni::objects::{JByteBuffer, JClass, JLongArray, JObjectArray, JString};
+use jni::sys::{jboolean, jint, jlong};
+use jni::{Env, EnvUnowned};
+
+use crate::Result;
+use crate::exceptions::guarded;
+use crate::handles::{Handle, Handles};
+use crate::store::Store;
+
+/// A JVM in local mode starts one for each of its Spark contexts.
+static STORES: Handles<Store> = Handles::new("the store has stopped");
+
+#[unsafe(export_name = "Java_blockyard_spark_Native_open")]
+extern "system" fn open<'local>(
+    env: EnvUnowned<'local>,
+    _: JClass,
+    dirs: JObjectArray<'local, JString<'local>>,
+    shards: jint,
+    memory: jlong,
+    io: JString,
+    direct_io: jboolean,
+) -> Handle {
+    guarded(env, |env| {
+        let io = match io.try_to_string(env)?.as_str() {
+            "auto" => IoMode::Auto,
+            "uring" => IoMode::Uring,
+            "blocking" => IoMode::Blocking,
+            other => return Err(format!("there is no back end called {other:?}").into()),
+        };
+        let mut config = Config::new().shards(shards.try_into()?).io(io).direct_io(direct_io);
+        for index in 0..dirs.len(env)? {
+            let dir = dirs.get_element(env, index)?;
+            config = config.dir(dir.try_to_string(env)?);
+            env.delete_local_ref(dir);
+        }
+        Ok(STORES.insert(Store::open(config, memory.try_into()?)?))
+    })
+}
+
+#[unsafe(export_name = "Java_blockyard_spark_Native_stop")]
+extern "system" fn stop(env: EnvUnowned, _: JClass, store: Handle) {
+    guarded(env, |_| STORES.remove(store)?.stop())
+}
+
+#[unsafe(export_name = "Java_blockyard_spark_Native_describe")]
+extern "system" fn describe<'local>(
+    env: EnvUnowned<'local>,
+    _: JClass,
+    store: Handle,
+) -> JString<'local> {
+    guarded(env, |env| Ok(env.new_string(STORES.get(store)?.describe()?)?))
+}
+
+#[unsafe(export_name = "Java_blockyard_spark_Native_stats")]
+extern "system" fn stats<'local>(
+    env: EnvUnowned<'local>,
+    _: JClass,
+    store: Handle,
+) -> JString<'local> {
+    guarded(env, |env| Ok(env.new_string(STORES.get(store)?.stats()?)?))
+}
+
+#[unsafe(export_name = "Java_blockyard_spark_Native_begin")]
+extern "system" fn begin(
+    env: EnvUnowned,
+    _: JClass,
+    store: Handle,
+    shuffle: jint,
+    map: jlong,
+    partitions: jint,
+) -> Handle {
+    guarded(env, |_| {
+        STORES.get(store)?.begin(shuffle.try_into()?, map.try_into()?, partitions.try_into()?)
+    })
+}
+
+#[unsafe(export_name = "Java_blockyard_spark_Native_write")]
+extern "system" fn write(
+    env: EnvUnowned,
+    _: JClass,
+    store: Handle,
+    writer: Handle,
+    partition: jint,
+    buffer: JByteBuffer,
+    length: jint,
+) {
+    guarded(env, |env| {
+        // SAFETY: the bytes lie in the buffer, which the JVM keeps alive and in place while this
+        // call has a reference to it. Its owner in Java is locked, so no other thread writes to it.
+        let bytes = unsafe { &*first_bytes(env, &buffer, length)? };
+        STORES.get(store)?.write(writer, partition.try_into()?, bytes)
+    })
+}
+
+#[unsafe(export_name = "Java_blockyard_spark_Native_commit")]
+extern "system" fn commit(env: EnvUnowned, _: JClass, store: Handle, writer: Handle) -> Handle {
+    guarded(env, |_| STORES.get(store)?.commit(writer))
+}
+
+#[unsafe(export_name = "Java_blockyard_spark_Native_abort")]
+extern "system" fn abort(env: EnvUnowned, _: JClass, store: Handle, writer: Handle) {
+    guarded(env, |_| {
+        // A store that has stopped took its writers with it.
+        if let Ok(store) = STORES.get(store) {
+            store.abort(writer);
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(export_name = "Java_blockyard_spark_Native_lengths")]
+extern "system" fn lengths<'local>(
+    env: EnvUnowned<'local>,
+    _: JClass,
+    store: Handle,
+    output: Handle,
+) -> JLongArray<'local> {
+    guarded(env, |env| {
+        let lengths = STORES.get(store)?.lengths(output)?;
+        let array = JLongArray::new(env, lengths.len())?;
+        array.set_region(env, 0, &lengths)?;
+        Ok(array)
+    })
+}
+
+#[unsafe(export_name = "Java_blockyard_spark_Native_offset")]
+extern "system" fn offset(
+    env: EnvUnowned,
+    _: JClass,
+    store: Handle,
+    output: Handle,
+    partition: jint,
+) -> jlong {
+    guarded(env, |_| Ok(STORES.get(store)?.offset(output, partition.try_into()?)?.try_into()?))
+}
+
+#[unsafe(export_name = "Java_blockyard_spark_Native_read")]
+extern "system" fn read(
+    env: EnvUnowned,
+    _: JClass,
+    store: Handle,
+    output: Handle,
+    offset: jlong,
+    buffer: JByteBuffer,
+    length: jint,
+) {
+    guarded(env, |env| {
+        // SAFETY: as in `write`, and no other thread reads it either. It comes from
+        // `allocateDirect`, so it is writable and initialised.
+        let bytes = unsafe { &mut *first_bytes(env, &buffer, length)? };
+        STORES.get(store)?.read(output, offset.try_into()?, bytes)
+    })
+}
+
+#[unsafe(export_name = "Java_blockyard_spark_Native_remove")]
+extern "system" fn remove(env: EnvUnowned, _: JClass, store: Handle, output: Handle) {
+    guarded(env, |_| STORES.get(store)?.remove(output))
+}
+
+/// No input is known to cause a panic, so the tests need this to see what one does.
+#[cfg(debug_assertions)]
+#[unsafe(export_name = "Java_blockyard_spark_StoreChecks_panic")]
+extern "system" fn panic(env: EnvUnowned, _: JClass) {
+    guarded(env, |_| panic!("as the test asked"))
+}
+
+/// The start of a direct buffer. Any other kind of buffer, or a shorter one, is an error.
+fn first_bytes(env: &Env, buffer: &JByteBuffer, length: jint) -> Result<*mut [u8]> {
+    let address = env.get_direct_buffer_address(buffer).map_err(|_| "not a direct buffer")?;
+    let capacity = env.get_direct_buffer_capacity(buffer)?;
+    match usize::try_from(length) {
+        Ok(length) if length <= capacity => Ok(ptr::slice_from_raw_parts_mut(address, length)),
+        _ => Err(format!("{length} bytes do not fit in a buffer of {capacity}").into()),
+    }
+}

@@ -1,0 +1,111 @@
+//! One executor's engine, with the map outputs that it is writing and serving.
+
+use std::sync::Mutex;
+
+use blockyard::blocking::wait;
+use blockyard::limits::MIN_MEMORY_BYTES;
+use blockyard::stats::ShardStats;
+use blockyard::storage::{MapOutput, MapOutputWriter};
+use blockyard::{Config, Engine, Pinning, StorageLevel};
+use bytes::Buf;
+
+use crate::Result;
+use crate::handles::{Handle, Handles};
+
+const WRITER_CLOSED: &str = "the map output's writer is closed";
+
+pub struct Store {
+    engine: Engine,
+    level: StorageLevel,
+    /// `None` once its commit has begun.
+    writers: Handles<Mutex<Option<MapOutputWriter>>>,
+    outputs: Handles<MapOutput>,
+}
+
+impl Store {
+    /// With no `memory`, every map output goes straight to disk.
+    pub fn open(config: Config, memory: u64) -> Result<Self> {
+        // Executors that share a host would pin their shards to the same CPUs.
+        let config = config.pinning(Pinning::Off).memory(memory.max(MIN_MEMORY_BYTES));
+        Ok(Self {
+            engine: wait(Engine::open(config))?,
+            level: if memory == 0 { StorageLevel::DiskOnly } else { StorageLevel::MemoryAndDisk },
+            writers: Handles::new(WRITER_CLOSED),
+            outputs: Handles::new("the map output has been removed"),
+        })
+    }
+
+    pub fn stop(&self) -> Result<()> {
+        Ok(wait(self.engine.stop())?)
+    }
+
+    pub fn begin(&self, shuffle: u32, map: u64, partitions: u32) -> Result<Handle> {
+        let writer = self.engine.map_output_writer(shuffle, map, partitions, self.level)?;
+        Ok(self.writers.insert(Mutex::new(Some(writer))))
+    }
+
+    pub fn write(&self, writer: Handle, partition: u32, bytes: &[u8]) -> Result<()> {
+        let writer = self.writers.get(writer)?;
+        // A panic in an earlier write poisons the lock, which keeps a gap from being committed.
+        let mut writer = writer.lock().map_err(|_| WRITER_CLOSED)?;
+        Ok(wait(writer.as_mut().ok_or(WRITER_CLOSED)?.write(partition, bytes))?)
+    }
+
+    /// Closes the writer, and returns the handle of its output.
+    pub fn commit(&self, writer: Handle) -> Result<Handle> {
+        let writer = self.writers.remove(writer)?.lock().ok().and_then(|mut writer| writer.take());
+        Ok(self.outputs.insert(wait(writer.ok_or(WRITER_CLOSED)?.commit())?))
+    }
+
+    /// Frees what a writer has stored, unless it is closed already.
+    pub fn abort(&self, writer: Handle) {
+        drop(self.writers.remove(writer));
+    }
+
+    pub fn lengths(&self, output: Handle) -> Result<Vec<i64>> {
+        Ok(self.outputs.get(output)?.lengths().map(u64::cast_signed).collect())
+    }
+
+    /// Where a partition starts, which is where the one before it ends.
+    pub fn offset(&self, output: Handle, partition: u32) -> Result<u64> {
+        Ok(self.outputs.get(output)?.byte_range(partition..partition)?.start)
+    }
+
+    /// Fills all of `buffer`. Nothing stays pinned between reads.
+    pub fn read(&self, output: Handle, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let output = self.outputs.get(output)?;
+        let mut block = wait(output.read_bytes(offset..offset + buffer.len() as u64))?;
+        Ok(block.try_copy_to_slice(buffer)?)
+    }
+
+    pub fn remove(&self, output: Handle) -> Result<()> {
+        wait(self.engine.remove(self.outputs.remove(output)?.id()))?;
+        Ok(())
+    }
+
+    /// The I/O path taken and the folders in use, for the executor's log.
+    pub fn describe(&self) -> Result<String> {
+        let stats = wait(self.engine.stats())?;
+        let folders: Vec<_> = stats.dirs.iter().map(|dir| &dir.path).collect();
+        let why = stats.io_fallback.map(|reason| format!(", because {reason}")).unwrap_or_default();
+        Ok(format!("{folders:?} with the {} back end{why}", stats.io))
+    }
+
+    /// One `name=number` a line.
+    pub fn stats(&self) -> Result<String> {
+        let stats = wait(self.engine.stats())?;
+        let total = |of: fn(&ShardStats) -> u64| stats.shards.iter().map(of).sum();
+        let figures = [
+            ("mapOutputs", stats.blocks()),
+            ("openWriters", self.writers.count() as u64),
+            ("memoryBytes", total(|shard| shard.memory_bytes)),
+            ("diskBytes", total(|shard| shard.disk_bytes)),
+            ("memoryUsed", stats.memory_used),
+            ("diskUsed", stats.disk_used),
+            ("memoryReads", stats.memory_hits),
+            ("diskReads", total(|shard| shard.disk_hits)),
+            ("spills", total(|shard| shard.spills)),
+        ];
+        Ok(figures.map(|(name, figure)| format!("{name}={figure}")).join("\n"))
+    }
+}
