@@ -31,6 +31,7 @@ pub mod limits;
 mod memory;
 mod offload;
 mod shard;
+mod size;
 pub mod stats;
 pub mod storage;
 pub mod stream;
@@ -45,6 +46,7 @@ pub use engine::{
 pub use error::{BoxError, Error, ErrorKind, Result};
 pub use level::{MemoryMode, PutOptions, StorageLevel};
 pub use shard::{Block, BlockStatus};
+pub use size::parse_size;
 pub use stats::Stats;
 
 /// Runs the README's example as a test.

@@ -4,6 +4,7 @@ mod block_stream;
 pub mod blocking;
 mod compute;
 mod config;
+mod config_serde;
 mod flights;
 mod host;
 mod launcher;

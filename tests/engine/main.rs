@@ -3,6 +3,7 @@
 mod bad_config;
 mod bad_requests;
 mod cancellation;
+mod config_files;
 mod damage;
 mod disk;
 mod interfaces;

@@ -2,6 +2,7 @@
 
 mod bench;
 mod commands;
+mod config_file;
 mod copy;
 mod output;
 mod progress;

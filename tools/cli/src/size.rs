@@ -6,19 +6,9 @@ use std::str::FromStr;
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 
-/// Reads a size with the units of coreutils, in any letter case: `K` and `KiB` are 1,024 bytes, and
-/// `KB` is 1,000.
+/// See [`blockyard::parse_size`].
 pub fn parse(text: &str) -> Result<u64, String> {
-    let mut spelled = text.trim().to_ascii_lowercase();
-    if spelled.ends_with(['k', 'm', 'g', 't', 'p', 'e']) {
-        spelled.push_str("ib");
-    }
-    match spelled.parse() {
-        // The parser saturates.
-        Ok(ByteSize(u64::MAX)) => Err(format!("{text:?} is too large")),
-        Ok(ByteSize(bytes)) => Ok(bytes),
-        Err(_) => Err(format!("{text:?} is not a size, such as 4096, 64MiB or 1.5GB")),
-    }
+    blockyard::parse_size(text).map_err(|error| error.to_string())
 }
 
 /// A size in binary units, such as "1.5 MiB".
@@ -64,19 +54,6 @@ impl FromStr for ByteRange {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn sizes_have_the_units_of_coreutils() {
-        for text in ["64MiB", "64mib", "64MIB", " 64 MiB ", "64m", "64M", "64Mi", "67108864"] {
-            assert_eq!(parse(text), Ok(64 << 20), "{text}");
-        }
-        assert_eq!(parse("1.5gb"), Ok(1_500_000_000));
-        for text in
-            ["", "lots", "-1", "MiB", "1,5G", "64XB", "1e9", "99999999999999999999999", "99EiB"]
-        {
-            assert!(parse(text).is_err(), "{text}");
-        }
-    }
 
     #[test]
     fn ranges_may_be_open_but_not_backwards_or_past_the_end() {

@@ -6,13 +6,19 @@ use anyhow::{Context, Result, ensure};
 use blockyard::blocking::Engine;
 use blockyard::limits::{MAX_SHARDS, MIN_MEMORY_BYTES};
 use blockyard::{Config, IoMode, Stats, SyncMode};
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{PathBufValueParser, RangedU64ValueParser, TypedValueParser};
 
+use crate::config_file::ConfigFile;
 use crate::{output, size};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Store options")]
 pub struct StoreArgs {
+    /// A TOML file of the library's settings, which the other options override
+    #[arg(long = "config", value_name = "FILE")]
+    #[arg(value_parser = PathBufValueParser::new().try_map(ConfigFile::read))]
+    config_file: Option<ConfigFile>,
+
     /// A directory of the store; repeat it for each disk
     #[arg(long = "dir", value_name = "DIR")]
     dirs: Vec<PathBuf>,
@@ -30,9 +36,9 @@ pub struct StoreArgs {
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     disk_quota: Option<u64>,
 
-    /// The I/O back end; auto takes io_uring where the host allows it
-    #[arg(long, value_name = "MODE", default_value = "auto", ignore_case = true)]
-    io: Io,
+    /// The I/O back end; auto takes io_uring where the host allows it [default: auto]
+    #[arg(long, value_name = "MODE", ignore_case = true)]
+    io: Option<Io>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -51,29 +57,18 @@ fn parse_budget(text: &str) -> Result<u64, String> {
 }
 
 impl StoreArgs {
-    /// Every setting but the directories.
+    /// Every setting for a temporary store but its directories.
     pub fn config(&self) -> Config {
-        let mut config = Config::new().io(match self.io {
-            Io::Auto => IoMode::Auto,
-            Io::Uring => IoMode::Uring,
-            Io::Blocking => IoMode::Blocking,
-        });
-        if let Some(shards) = self.shards {
-            config = config.shards(shards);
-        }
-        if let Some(bytes) = self.memory {
-            config = config.memory(bytes);
-        }
-        self.disk_quota.into_iter().fold(config, Config::disk_quota)
+        self.override_settings(self.config_file.as_ref().map(|file| &file.for_temporary_store))
     }
 
     pub fn has_dirs(&self) -> bool {
-        !self.dirs.is_empty()
+        !self.dirs().is_empty()
     }
 
     /// The directories given, or else the system's temporary one.
     pub fn dirs_or_temp(&self) -> Vec<PathBuf> {
-        if self.dirs.is_empty() { vec![std::env::temp_dir()] } else { self.dirs.clone() }
+        if self.has_dirs() { self.dirs().to_vec() } else { vec![std::env::temp_dir()] }
     }
 
     /// Runs `work` on the persistent store, which must exist. See [`with_engine`].
@@ -93,8 +88,31 @@ impl StoreArgs {
 
     /// A command succeeds only after its final flush, so it needs no other sync.
     fn persistent(&self) -> Result<Config> {
-        ensure!(!self.dirs.is_empty(), "no store was named; give its directory with --dir");
-        Ok(self.config().dirs(&self.dirs).persistent(SyncMode::OnFlush))
+        ensure!(
+            self.has_dirs(),
+            "no store was named; give its directory with --dir, or as `dirs` in the --config file"
+        );
+        let config = self.override_settings(self.config_file.as_ref().map(|file| &file.for_kept_store));
+        Ok(config.dirs(self.dirs()).persistent(SyncMode::OnFlush))
+    }
+
+    fn dirs(&self) -> &[PathBuf] {
+        match &self.config_file {
+            Some(file) if self.dirs.is_empty() => &file.dirs,
+            _ => &self.dirs,
+        }
+    }
+
+    fn override_settings(&self, from_file: Option<&Config>) -> Config {
+        let io = self.io.map(|io| match io {
+            Io::Auto => IoMode::Auto,
+            Io::Uring => IoMode::Uring,
+            Io::Blocking => IoMode::Blocking,
+        });
+        let config = io.into_iter().fold(from_file.cloned().unwrap_or_default(), Config::io);
+        let config = self.shards.into_iter().fold(config, Config::shards);
+        let config = self.memory.into_iter().fold(config, Config::memory);
+        self.disk_quota.into_iter().fold(config, Config::disk_quota)
     }
 }
 

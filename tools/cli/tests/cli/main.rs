@@ -2,6 +2,7 @@
 
 mod bench;
 mod blocks;
+mod config;
 mod host;
 mod sandbox;
 mod stream;
