@@ -59,6 +59,17 @@ pub enum ErrorKind {
 }
 
 /// A failed operation. Its message is complete: it names the operation, block, file and cause.
+///
+/// ```
+/// use blockyard::{Config, ErrorKind, StorageLevel, blocking::Engine};
+///
+/// let config = Config::new().dir(std::env::temp_dir()).memory(1 << 20);
+/// let engine = Engine::open(config)?;
+/// let error = engine.put("big", vec![0; 2 << 20], StorageLevel::MemoryOnly).unwrap_err();
+/// assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+/// assert_eq!(error.block().unwrap().as_str(), "big");
+/// # Ok::<(), blockyard::Error>(())
+/// ```
 #[derive(Clone, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(Box<Details>);

@@ -5,6 +5,16 @@ use std::time::Duration;
 use bytes::Bytes;
 
 /// Where a block is kept.
+///
+/// ```
+/// # use blockyard::{Config, Engine, StorageLevel};
+/// # #[tokio::main] async fn main() -> blockyard::Result<()> {
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// engine.put("cold", "bytes", StorageLevel::DiskOnly).await?;
+/// let status = engine.status("cold").await?.expect("it was just stored");
+/// assert!(status.on_disk && !status.in_memory);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum StorageLevel {

@@ -4,6 +4,18 @@ use std::fmt;
 use std::path::PathBuf;
 
 /// A snapshot of an engine, from [`Engine::stats`](crate::Engine::stats).
+///
+/// ```
+/// # use blockyard::{Config, Engine, StorageLevel};
+/// # #[tokio::main] async fn main() -> blockyard::Result<()> {
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// engine.put("a", "bytes", StorageLevel::MemoryOnly).await?;
+/// engine.get("a").await?;
+/// let stats = engine.stats().await?;
+/// assert_eq!((stats.blocks(), stats.memory_hits), (1, 1));
+/// println!("{}: {} of {} bytes in use", stats.io, stats.memory_used, stats.memory_budget);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Stats {

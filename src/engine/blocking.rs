@@ -25,6 +25,17 @@ use crate::{
 };
 
 /// The blocking twin of [`crate::Engine`]. Clones are cheap and share the store.
+///
+/// ```
+/// use blockyard::{Config, StorageLevel, blocking::Engine};
+///
+/// let engine = Engine::open(Config::new().dir(std::env::temp_dir()))?;
+/// let handle = engine.clone();
+/// let worker = std::thread::spawn(move || handle.put("run-1", "sorted", StorageLevel::DiskOnly));
+/// worker.join().expect("it does not panic")?;
+/// assert!(engine.contains("run-1")?);
+/// engine.stop()
+/// ```
 #[derive(Clone, Debug)]
 pub struct Engine(crate::Engine);
 

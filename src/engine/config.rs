@@ -42,6 +42,19 @@ pub struct Config {
 }
 
 /// When a persistent store makes changes durable.
+///
+/// ```
+/// use blockyard::{Config, StorageLevel, SyncMode, blocking::Engine};
+///
+/// # let dir = tempfile::tempdir()?;
+/// let config = Config::new().dir(dir.path()).persistent(SyncMode::OnFlush);
+/// let engine = Engine::open(config.clone())?;
+/// engine.put("kept", "bytes", StorageLevel::DiskOnly)?;
+/// engine.flush()?; // From here on it survives a power loss.
+/// engine.stop()?;
+/// assert!(Engine::open(config)?.contains("kept")?);
+/// # Ok::<(), blockyard::BoxError>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum SyncMode {

@@ -12,6 +12,16 @@ use crate::{Error, Result, Stats};
 const VERIFY_DEPTH: usize = 64;
 
 /// What [`Engine::verify`] has checked and found.
+///
+/// ```
+/// # use blockyard::{Config, Engine, StorageLevel};
+/// # #[tokio::main] async fn main() -> blockyard::Result<()> {
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// engine.put("a", "bytes", StorageLevel::DiskOnly).await?;
+/// let report = engine.verify(|so_far| println!("{} blocks", so_far.blocks)).await?;
+/// assert!(report.damaged.is_empty() && report.bytes == 5);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Verification {

@@ -47,6 +47,22 @@ use crate::{Block, BlockId, BlockStatus, Result};
 /// Operations on one id are linearizable, and dropping any future at any point is safe: the
 /// operation happens whole or not at all. Dropping the last handle, reader and writer stops the
 /// engine and waits for its threads; [`stop`](Self::stop) does the same and reports errors.
+///
+/// ```
+/// use blockyard::{Config, Engine, StorageLevel};
+///
+/// # #[tokio::main] async fn main() -> blockyard::Result<()> {
+/// let engine = Engine::open(Config::new().dir(std::env::temp_dir()).memory(64 << 20)).await?;
+/// let handle = engine.clone();
+/// let put = async move { handle.put("logs/1", "started", StorageLevel::DiskOnly).await };
+/// tokio::spawn(put).await.expect("it does not panic")?;
+///
+/// assert_eq!(engine.list("logs/").await?.len(), 1);
+/// assert_eq!(engine.get_range("logs/1", ..5).await?.unwrap().into_bytes(), "start");
+/// assert!(engine.remove("logs/1").await?);
+/// engine.stop().await
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Engine(Arc<Shared>);
 

@@ -133,6 +133,18 @@ pub(super) fn check_size(target: &Target, size: u64) -> Result<()> {
 }
 
 /// The outcome of a [`try_put`](Engine::try_put), to await or to drop.
+///
+/// ```
+/// # use blockyard::{Config, Engine, ErrorKind, StorageLevel};
+/// # #[tokio::main] async fn main() -> blockyard::Result<()> {
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// match engine.try_put("sample", "bytes", StorageLevel::MemoryAndDisk) {
+///     Ok(pending) => pending.await?,
+///     Err(error) if error.kind() == ErrorKind::Busy => println!("skipped under load"),
+///     Err(error) => return Err(error),
+/// }
+/// # Ok(()) }
+/// ```
 pub struct PendingPut(Answer<bool>);
 
 impl PendingPut {

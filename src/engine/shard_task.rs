@@ -12,6 +12,18 @@ use super::Engine;
 use crate::{Error, ErrorKind, Result};
 
 /// The result of a task started by [`Engine::spawn_on`]. Dropping it lets the task run on.
+///
+/// ```
+/// # use blockyard::{Config, Engine, StorageLevel};
+/// # #[tokio::main] async fn main() -> blockyard::Result<()> {
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// let local = engine.clone();
+/// let work = || async move { local.put("near", "bytes", StorageLevel::MemoryOnly).await };
+/// let task = engine.spawn_on(engine.shard_of("near"), work).await?;
+/// task.await??;
+/// assert!(engine.contains("near").await?);
+/// # Ok(()) }
+/// ```
 pub struct ShardTask<T>(oneshot::Receiver<Result<T>>);
 
 impl Engine {

@@ -17,6 +17,19 @@ use crate::memory::Entry;
 /// They may lie in several pieces: read them as a [`Buf`] or through [`chunks`](Self::chunks), or
 /// call [`into_bytes`](Self::into_bytes). They stay valid after the block is removed and after the
 /// engine stops. Holding a block that came from memory pins it there, and counts against the budget.
+///
+/// ```
+/// # use blockyard::{Config, Engine, PutOptions, StorageLevel};
+/// # #[tokio::main] async fn main() -> blockyard::Result<()> {
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// let options = PutOptions::new(StorageLevel::MemoryOnly).metadata("text/plain");
+/// engine.put("note", "some bytes", options).await?;
+/// let block = engine.get("note").await?.expect("it was just stored");
+/// engine.remove("note").await?;
+/// assert_eq!((block.len(), block.metadata()), (10, &b"text/plain"[..]));
+/// assert_eq!(block.into_bytes(), "some bytes");
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Block {
     source: Source,

@@ -8,6 +8,32 @@ use crate::{BoxError, Error, ErrorKind, Result};
 
 /// A codec for values of one type. A block is their encodings end to end, so each must show where it
 /// ends, and take at least one byte.
+///
+/// ```
+/// # use blockyard::{Config, Engine, StorageLevel};
+/// use blockyard::{BoxError, storage::Serializer};
+///
+/// # #[tokio::main] async fn main() -> blockyard::Result<()> {
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// struct BigEndian;
+///
+/// impl Serializer<u32> for BigEndian {
+///     fn serialize(&self, value: &u32, out: &mut Vec<u8>) -> Result<(), BoxError> {
+///         Ok(out.extend(value.to_be_bytes()))
+///     }
+///
+///     fn deserialize(&self, input: &mut &[u8]) -> Result<Option<u32>, BoxError> {
+///         let Some((value, rest)) = input.split_first_chunk() else { return Ok(None) };
+///         *input = rest;
+///         Ok(Some(u32::from_be_bytes(*value)))
+///     }
+/// }
+///
+/// let put = engine.put_iterator_with("ids", [1, 2], StorageLevel::DiskOnly, BigEndian).await?;
+/// assert!(put.is_stored());
+/// assert_eq!(engine.get("ids").await?.unwrap().to_vec(), [0, 0, 0, 1, 0, 0, 0, 2]);
+/// # Ok(()) }
+/// ```
 pub trait Serializer<T>: Send + Sync + 'static {
     /// Appends `value` to `out`.
     fn serialize(&self, value: &T, out: &mut Vec<u8>) -> Result<(), BoxError>;

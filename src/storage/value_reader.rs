@@ -12,6 +12,17 @@ use crate::{BlockId, BlockReader, Engine, Result, blocking};
 const CHUNK_BYTES: usize = 256 << 10;
 
 /// One version of a block, value by value. Plain threads use it as an iterator.
+///
+/// ```
+/// # use blockyard::{Config, Engine, StorageLevel};
+/// # #[tokio::main] async fn main() -> blockyard::Result<()> {
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// assert!(engine.put_iterator("rdd_0_0", 1..=4_u64, StorageLevel::DiskOnly).await?.is_stored());
+/// let mut values = engine.get_values::<u64>("rdd_0_0").await?.expect("it was just stored");
+/// assert_eq!(values.next().await?, Some(1));
+/// assert_eq!(values.collect().await?, [2, 3, 4]);
+/// # Ok(()) }
+/// ```
 pub struct ValueReader<T, S = Postcard>(Source<T, S>);
 
 enum Source<T, S> {

@@ -31,6 +31,21 @@ pub struct BlockingBatches(Batches);
 
 /// The blocks that were reported in one batch interval. Dropping it without
 /// [acknowledging](Self::ack) it has it delivered again, with the same time and contents.
+///
+/// ```
+/// # use blockyard::{Config, Engine};
+/// use blockyard::stream::{ReaderReceiver, ReceiverTracker};
+///
+/// # #[tokio::main] async fn main() -> blockyard::Result<()> {
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// let input = ReaderReceiver::new(&b"one line\n"[..]);
+/// let (_tracker, mut batches) = ReceiverTracker::builder().receiver(input).start(&engine).await?;
+/// let batch = batches.recv().await?.expect("there was a record");
+/// let records = batch.read(&batch.blocks()[0]).await?;
+/// assert!(records.iter().eq([b"one line"]));
+/// batch.ack().await?;
+/// # Ok(()) }
+/// ```
 #[must_use = "a batch that is not acknowledged is delivered again"]
 pub struct Batch {
     link: Link,

@@ -26,6 +26,29 @@ const FIRST_CAPACITY: usize = 1 << 20;
 
 /// Gathers records, cuts a block at each block interval or at the size cap, and stores and reports
 /// its blocks in the order that it cut them. Clones are cheap and work on any thread and executor.
+///
+/// ```
+/// # use blockyard::{Config, Engine};
+/// use blockyard::stream::{Exit, Receiver, ReceiverError, ReceiverSupervisor, ReceiverTracker};
+///
+/// # #[tokio::main] async fn main() -> blockyard::Result<()> {
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// struct Sensor;
+///
+/// impl Receiver for Sensor {
+///     async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, ReceiverError> {
+///         let generator = supervisor.create_block_generator(());
+///         generator.start()?;
+///         generator.add("21.5").await?;
+///         generator.stop().await?;
+///         Ok(Exit::Finished)
+///     }
+/// }
+///
+/// let (_tracker, mut batches) = ReceiverTracker::builder().receiver(Sensor).start(&engine).await?;
+/// assert_eq!(batches.recv().await?.expect("it added a record").records(), 1);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct BlockGenerator(pub(super) Arc<Generator>);
 

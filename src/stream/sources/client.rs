@@ -15,6 +15,21 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Connects to a TCP server and reads its records, as Spark's `socketTextStream` does. It connects
 /// again whenever the connection is refused, reset or closed.
+///
+/// ```
+/// # use blockyard::{Config, Engine};
+/// use std::{io::Write, net::TcpListener};
+/// use blockyard::stream::{ReceiverTracker, TcpClientReceiver};
+///
+/// # #[tokio::main] async fn main() -> std::io::Result<()> {
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// let server = TcpListener::bind("127.0.0.1:0")?;
+/// let client = TcpClientReceiver::new(server.local_addr()?);
+/// let (_tracker, mut batches) = ReceiverTracker::builder().receiver(client).start(&engine).await?;
+/// server.accept()?.0.write_all(b"hello\n")?;
+/// assert_eq!(batches.recv().await?.expect("a line was sent").records(), 1);
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct TcpClientReceiver {

@@ -22,6 +22,21 @@ const ACCEPT_QUEUE: i32 = 1024;
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// Listens on a TCP port and reads records from every connection, each in its own order.
+///
+/// ```
+/// # use blockyard::{Config, Engine};
+/// use std::{io::Write, net::TcpStream};
+/// use blockyard::stream::{ReceiverTracker, TcpListenerReceiver};
+///
+/// # #[tokio::main] async fn main() -> std::io::Result<()> {
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// let listener = TcpListenerReceiver::bind("127.0.0.1:0")?.max_connections(16);
+/// let address = listener.local_addr();
+/// let (_tracker, mut batches) = ReceiverTracker::builder().receiver(listener).start(&engine).await?;
+/// TcpStream::connect(address)?.write_all(b"hello\n")?;
+/// assert_eq!(batches.recv().await?.expect("a line was sent").records(), 1);
+/// # Ok(()) }
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct TcpListenerReceiver {

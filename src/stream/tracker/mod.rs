@@ -21,6 +21,28 @@ use super::{Builder, InputStats, StreamStats};
 use crate::{Error, Result};
 
 /// A handle to an engine's running streams. Clones are cheap, and dropping them stops nothing.
+///
+/// ```
+/// # use blockyard::{Config, Engine};
+/// use std::time::Duration;
+/// use blockyard::stream::{ReceiverTracker, TcpListenerReceiver};
+///
+/// # #[tokio::main] async fn main() -> blockyard::Result<()> {
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// let listener = TcpListenerReceiver::bind("127.0.0.1:0")?;
+/// let (tracker, mut batches) = ReceiverTracker::builder()
+///     .receiver(listener)
+///     .batch_interval(Duration::from_millis(500))
+///     .start(&engine)
+///     .await?;
+///
+/// tracker.stop();
+/// while let Some(batch) = batches.recv().await? {
+///     batch.ack().await?;
+/// }
+/// tracker.finished().await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct ReceiverTracker(Arc<Context>);
 
