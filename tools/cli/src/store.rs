@@ -92,7 +92,8 @@ impl StoreArgs {
             self.has_dirs(),
             "no store was named; give its directory with --dir, or as `dirs` in the --config file"
         );
-        let config = self.override_settings(self.config_file.as_ref().map(|file| &file.for_kept_store));
+        let config =
+            self.override_settings(self.config_file.as_ref().map(|file| &file.for_kept_store));
         Ok(config.dirs(self.dirs()).persistent(SyncMode::OnFlush))
     }
 

@@ -1,0 +1,107 @@
+//! Blocks over HTTP: how a service opens an engine, serves from it, and stops it.
+
+mod blocks;
+mod files;
+mod http;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::Router;
+use axum::routing::get;
+use axum::serve::ListenerExt;
+use blockyard::{Config, Engine, SyncMode, parse_size};
+use clap::Parser;
+use futures_util::FutureExt;
+use metrics_exporter_prometheus::PrometheusBuilder;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+/// How long requests may go on after a signal. Docker kills a process after ten seconds.
+const GRACE: Duration = Duration::from_secs(8);
+
+/// Serves PUT, GET and DELETE on /blocks/ID, and /metrics
+#[derive(Parser)]
+struct Args {
+    /// Where to listen. There is no authentication, so think before leaving loopback
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080")]
+    listen: SocketAddr,
+
+    /// Keep blocks in a persistent store here [default: a temporary store]
+    #[arg(long, group = "store")]
+    dir: Option<PathBuf>,
+
+    /// Take the store's settings from a TOML file
+    #[arg(long, value_name = "FILE", group = "store")]
+    config: Option<PathBuf>,
+
+    /// Keep each block as a file here, through tokio::fs, for comparison
+    #[arg(long, value_name = "DIR", group = "store", conflicts_with = "memory")]
+    plain_files: Option<PathBuf>,
+
+    /// The budget for blocks in memory [default: a quarter of the memory limit]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+
+    /// The largest block that a PUT may store
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "1GiB")]
+    max_body: u64,
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let args = Args::parse();
+    if let Some(dir) = args.plain_files {
+        return serve(files::routes(dir, args.max_body).await?, args.listen).await;
+    }
+    // The recorder must be there before the engine opens.
+    let recorder = PrometheusBuilder::new().install_recorder()?;
+    let engine = Engine::open(args.config()?.metrics("blocks")).await?;
+    let routes = blocks::routes(engine.clone(), args.max_body)
+        .route("/metrics", get(async move || recorder.render()));
+    let served = serve(routes, args.listen).await;
+    // Dropping the engine would stop it too, but could not report a failed sync.
+    engine.stop().await?;
+    served
+}
+
+impl Args {
+    fn config(&self) -> Result<Config> {
+        let config = match (&self.config, &self.dir) {
+            (Some(file), _) => {
+                let read = || anyhow::Ok(toml::from_str(&std::fs::read_to_string(file)?)?);
+                read().with_context(|| format!("cannot use {file:?}"))?
+            }
+            (None, Some(dir)) => Config::new().dir(dir).persistent(SyncMode::Always),
+            (None, None) => Config::new().dir(std::env::temp_dir()),
+        };
+        Ok(self.memory.into_iter().fold(config, Config::memory))
+    }
+}
+
+/// Serves until SIGINT or SIGTERM, and then lets the requests under way finish.
+async fn serve(routes: Router, address: SocketAddr) -> Result<()> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let signalled = async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+        eprintln!("stopping");
+    }
+    .shared();
+
+    let listener = TcpListener::bind(address).await;
+    let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
+    eprintln!("listening on http://{}", listener.local_addr()?);
+    // A body that follows its headers must not wait for their acknowledgement.
+    let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
+    tokio::select! {
+        served = axum::serve(listener, routes).with_graceful_shutdown(signalled.clone()) => served?,
+        () = signalled.then(|()| tokio::time::sleep(GRACE)) => eprintln!("cut off slow requests"),
+    }
+    Ok(())
+}

@@ -1,0 +1,261 @@
+//! Heads and parts: from the engine if it has them, and otherwise from the origin, once.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use blockyard::{Engine, StorageLevel};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use object_store::path::Path;
+use object_store::{Error, Extensions, GetOptions, ObjectStore, Result};
+
+use crate::flights::{Flights, unshare};
+use crate::head::Head;
+use crate::stamps::{Stamp, Stamps};
+
+/// Who speaks, in errors.
+pub const STORE: &str = "CachedStore";
+
+const LEVEL: StorageLevel = StorageLevel::MemoryAndDisk;
+const REMOVALS_AT_ONCE: usize = 64;
+
+#[derive(Debug)]
+pub struct Settings {
+    pub name: String,
+    pub part_size: u64,
+    pub max_age: Duration,
+}
+
+/// What a cache has done since it was built, from [`CachedStore::stats`](crate::CachedStore::stats).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct CacheStats {
+    /// Reads of a part, or of some of it, that the engine answered.
+    pub hits: u64,
+    /// Parts fetched from the origin.
+    pub loads: u64,
+    /// Reads that went to the origin as they were, and cached nothing.
+    pub bypasses: u64,
+    /// Operations that the engine failed. No caller saw these errors.
+    pub failures: u64,
+}
+
+pub struct Cache {
+    pub origin: Arc<dyn ObjectStore>,
+    pub stamps: Stamps,
+    engine: Engine,
+    settings: Settings,
+    /// Each gives the moment before it asked, and `None` if the head could not be stored.
+    checks: Flights<(Stamp, Shared<Option<Arc<Head>>>)>,
+    loads: Flights<Shared<Bytes>>,
+    counts: Counts,
+}
+
+type Shared<T> = Result<T, Arc<Error>>;
+
+#[derive(Default)]
+struct Counts {
+    hits: AtomicU64,
+    loads: AtomicU64,
+    bypasses: AtomicU64,
+    failures: AtomicU64,
+}
+
+impl Cache {
+    pub fn new(origin: Arc<dyn ObjectStore>, engine: Engine, settings: Settings) -> Self {
+        let (stamps, checks, loads) = (Stamps::new(), Flights::new(), Flights::new());
+        Self { origin, stamps, engine, settings, checks, loads, counts: Counts::default() }
+    }
+
+    pub fn stats(&self) -> CacheStats {
+        CacheStats {
+            hits: self.counts.hits.load(Relaxed),
+            loads: self.counts.loads.load(Relaxed),
+            bypasses: self.counts.bypasses.load(Relaxed),
+            failures: self.counts.failures.load(Relaxed),
+        }
+    }
+
+    /// The origin, for a read that the cache does not serve.
+    pub fn bypass(&self) -> &dyn ObjectStore {
+        self.counts.bypasses.fetch_add(1, Relaxed);
+        &self.origin
+    }
+
+    /// An object's version, no older than `max_age`, or `None` if the object cannot be cached now.
+    pub async fn head(
+        self: &Arc<Self>,
+        path: &Path,
+        extensions: &Extensions,
+    ) -> Result<Option<Arc<Head>>> {
+        let (began, max_age) = (self.stamps.now(path), self.settings.max_age);
+        let head = match self.stored_head(path).await {
+            Some(head) if head.checked.holds_at(began, max_age) => Some(Arc::new(head)),
+            _ => {
+                // With this key, no check from before a write is joined after it.
+                let key = format!("{} {path}", began.writes);
+                let check =
+                    || self.checks.join(&key, self.clone().check(path.clone(), extensions.clone()));
+                let (asked, head) = check().await;
+                // A check that was already under way may be too old. The next cannot be.
+                let head = if asked.is_recent_at(began, max_age) { head } else { check().await.1 };
+                head.map_err(unshare)?
+            }
+        };
+        Ok(head.filter(|head| head.is_cacheable()))
+    }
+
+    /// The bytes of `range` that lie in one part of this version.
+    pub async fn piece(
+        self: Arc<Self>,
+        head: Arc<Head>,
+        index: u64,
+        range: Range<u64>,
+        extensions: Extensions,
+    ) -> Result<Bytes> {
+        let (id, part) = (head.part_id(index), head.part_range(index));
+        let within = range.start.saturating_sub(part.start)..range.end.min(part.end) - part.start;
+        if let Some(Some(block)) = self.tolerate(self.engine.get_range(&id, within.clone()).await) {
+            self.counts.hits.fetch_add(1, Relaxed);
+            return Ok(block.into_bytes());
+        }
+        let load = self.clone().load(head, index, extensions);
+        let whole = self.loads.join(&id, load).await.map_err(unshare)?;
+        let piece = whole.slice(within.start as usize..within.end as usize);
+        // A caller that keeps a footer should not keep the whole part alive.
+        Ok(if piece.len() < whole.len() / 2 { Bytes::copy_from_slice(&piece) } else { piece })
+    }
+
+    /// Frees an object's blocks. Reads are kept from them by [`Stamps`], whether or not this works.
+    pub async fn forget(&self, path: &Path) {
+        if let Some(head) = self.stored_head(path).await {
+            self.tolerate(self.engine.remove(Head::id(&self.settings, path)).await);
+            self.remove_parts(&head).await;
+        }
+    }
+
+    async fn stored_head(&self, path: &Path) -> Option<Head> {
+        let block = self.tolerate(self.engine.get(Head::id(&self.settings, path)).await)??;
+        Head::decode(path, &block.into_bytes())
+    }
+
+    async fn check(
+        self: Arc<Self>,
+        path: Path,
+        extensions: Extensions,
+    ) -> (Stamp, Shared<Option<Arc<Head>>>) {
+        let asked = self.stamps.now(&path);
+        let old = match self.stored_head(&path).await {
+            // Another check has ended since the caller looked.
+            Some(old) if old.checked.holds_at(asked, self.settings.max_age) => {
+                return (old.checked, Ok(Some(Arc::new(old))));
+            }
+            old => old,
+        };
+        let options = GetOptions::new().with_head(true).with_extensions(extensions);
+        let head = match self.origin.get_opts(&path, options).await {
+            Ok(found) => {
+                let meta = object_store::ObjectMeta { location: path.clone(), ..found.meta };
+                Head::new(&self.settings, meta, found.attributes, asked)
+            }
+            Err(error) => {
+                if old.is_some() && matches!(error, Error::NotFound { .. }) {
+                    self.forget(&path).await;
+                }
+                return (asked, Err(error.into()));
+            }
+        };
+        let id = Head::id(&self.settings, &path);
+        let stored = match head.encode() {
+            Some(record) => self.tolerate(self.engine.put(id, record, LEVEL).await),
+            None => None,
+        };
+        if let Some(old) = old.filter(|old| old.parts != head.parts) {
+            self.remove_parts(&old).await;
+        }
+        (asked, Ok(stored.map(|()| Arc::new(head))))
+    }
+
+    async fn load(
+        self: Arc<Self>,
+        head: Arc<Head>,
+        index: u64,
+        extensions: Extensions,
+    ) -> Shared<Bytes> {
+        let (id, path) = (head.part_id(index), &head.meta.location);
+        // Another load may have ended since the caller looked.
+        if let Ok(Some(block)) = self.engine.get(&id).await {
+            return Ok(block.into_bytes());
+        }
+        let bytes = self.fetch(&head, head.part_range(index), extensions).await;
+        if bytes.as_ref().is_err_and(is_change) {
+            self.stamps.doubt(path);
+        }
+        let bytes = bytes?;
+        self.counts.loads.fetch_add(1, Relaxed);
+        self.tolerate(self.engine.put(&id, bytes.clone(), LEVEL).await);
+        // A write may have dropped this version's other parts meanwhile.
+        if self.stamps.now(path).writes != head.checked.writes
+            && self.stored_head(path).await.is_none_or(|now| now.parts != head.parts)
+        {
+            self.tolerate(self.engine.remove(&id).await);
+        }
+        Ok(bytes)
+    }
+
+    async fn fetch(&self, head: &Head, range: Range<u64>, extensions: Extensions) -> Result<Bytes> {
+        let (path, length) = (&head.meta.location, range.end - range.start);
+        let options = GetOptions::new()
+            .with_range(Some(range.clone()))
+            .with_if_match(head.meta.e_tag.clone())
+            .with_extensions(extensions);
+        let found = self.origin.get_opts(path, options).await?;
+        // Some servers ignore If-Match.
+        if (&found.meta.e_tag, found.meta.size) != (&head.meta.e_tag, head.meta.size) {
+            let source = "the object changed while it was being read".into();
+            return Err(Error::Precondition { path: path.to_string(), source });
+        }
+        let (given, bytes) = (found.range.clone(), found.bytes().await?);
+        if given != range || bytes.len() as u64 != length {
+            let count = bytes.len();
+            let message =
+                format!("asked for {range:?} of {path:?}, and got {count} bytes as {given:?}");
+            return Err(Error::Generic { store: STORE, source: message.into() });
+        }
+        Ok(bytes)
+    }
+
+    async fn remove_parts(&self, head: &Head) {
+        let remove = |index| async move {
+            self.tolerate(self.engine.remove(head.part_id(index)).await);
+        };
+        let parts = stream::iter(head.parts_of(&(0..head.meta.size)));
+        parts.for_each_concurrent(REMOVALS_AT_ONCE, remove).await;
+    }
+
+    /// The engine's failures are counted and logged, and never reach a caller.
+    fn tolerate<T>(&self, outcome: blockyard::Result<T>) -> Option<T> {
+        let note = |error: &blockyard::Error| {
+            let failures = self.counts.failures.fetch_add(1, Relaxed) + 1;
+            // A dead disk fails every read, and must not flood the log.
+            if failures.is_power_of_two() {
+                tracing::warn!(cache = ?self.settings.name, failures, %error, "the cache failed");
+            }
+        };
+        outcome.inspect_err(note).ok()
+    }
+}
+
+/// Whether a part could not be had because its version is no longer the origin's.
+pub fn is_change(error: &Error) -> bool {
+    matches!(error, Error::Precondition { .. } | Error::NotFound { .. })
+}
+
+impl fmt::Debug for Cache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.settings.fmt(f)
+    }
+}

@@ -1,0 +1,71 @@
+//! Requests to the origin that are made once, however many callers want them meanwhile.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared, WeakShared};
+use object_store::Error;
+
+use crate::cache::STORE;
+
+/// Any caller that waits drives the work, so it goes on if the first is cancelled.
+pub struct Flights<T>(Mutex<HashMap<String, WeakShared<BoxFuture<'static, T>>>>);
+
+/// A caller's share of a flight. The last to leave takes the flight out of the table.
+struct Seat<'a, T: Clone> {
+    flights: &'a Flights<T>,
+    key: &'a str,
+    flight: Option<Shared<BoxFuture<'static, T>>>,
+}
+
+impl<T: Clone> Flights<T> {
+    pub fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    /// The result of the work under way for `key`, or else of `work`.
+    pub async fn join(&self, key: &str, work: impl Future<Output = T> + Send + 'static) -> T {
+        let mut seat = Seat { flights: self, key, flight: None };
+        let flight = {
+            let mut table = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+            // One that has ended lingers until each of its callers has been polled.
+            let under_way = table.get(key).and_then(WeakShared::upgrade);
+            under_way.filter(|flight| flight.peek().is_none()).unwrap_or_else(|| {
+                let flight = work.boxed().shared();
+                table.extend(flight.downgrade().map(|weak| (key.to_owned(), weak)));
+                flight
+            })
+        };
+        seat.flight.insert(flight).await
+    }
+}
+
+impl<T: Clone> Drop for Seat<'_, T> {
+    fn drop(&mut self) {
+        self.flight = None;
+        let mut table = self.flights.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if table.get(self.key).is_some_and(|flight| flight.upgrade().is_none()) {
+            table.remove(self.key);
+        }
+    }
+}
+
+/// One caller's copy of a flight's error, in the variant that callers act on.
+pub fn unshare(error: Arc<Error>) -> Error {
+    Arc::try_unwrap(error).unwrap_or_else(|error| {
+        let source = Box::new(error.clone());
+        match &*error {
+            Error::NotFound { path, .. } => Error::NotFound { path: path.clone(), source },
+            Error::Precondition { path, .. } => Error::Precondition { path: path.clone(), source },
+            Error::PermissionDenied { path, .. } => {
+                Error::PermissionDenied { path: path.clone(), source }
+            }
+            Error::Unauthenticated { path, .. } => {
+                Error::Unauthenticated { path: path.clone(), source }
+            }
+            Error::NotSupported { .. } => Error::NotSupported { source },
+            _ => Error::Generic { store: STORE, source },
+        }
+    })
+}

@@ -1,0 +1,138 @@
+//! An origin that counts its requests, and can be slow or misbehave.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::{fmt, future};
+
+use async_trait::async_trait;
+use futures_util::StreamExt;
+use futures_util::stream::BoxStream;
+use object_store::memory::InMemory;
+use object_store::path::Path;
+use object_store::*;
+use tokio::sync::RwLock;
+
+#[derive(Debug, Default)]
+pub struct Origin {
+    pub objects: InMemory,
+    /// While a test holds one of these, such requests have read the object but do not answer.
+    pub head_gate: RwLock<()>,
+    pub get_gate: RwLock<()>,
+    heads: AtomicU64,
+    gets: AtomicU64,
+    quirk: Mutex<Option<Quirk>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Quirk {
+    IgnoresIfMatch,
+    HasNoETags,
+    HasWeakETags,
+    CutsBodiesShort,
+    DeniesGets,
+    /// Puts and deletes take effect, and are never answered.
+    HangsAfterWrites,
+    /// Puts and deletes take effect, and are answered with an error.
+    FailsAfterWrites,
+}
+
+impl Origin {
+    pub fn heads(&self) -> u64 {
+        self.heads.load(SeqCst)
+    }
+
+    /// Requests for data.
+    pub fn gets(&self) -> u64 {
+        self.gets.load(SeqCst)
+    }
+
+    pub fn set_quirk(&self, quirk: impl Into<Option<Quirk>>) {
+        *self.quirk.lock().unwrap() = quirk.into();
+    }
+
+    fn quirk(&self) -> Option<Quirk> {
+        *self.quirk.lock().unwrap()
+    }
+}
+
+async fn answer_write<T>(quirk: Option<Quirk>, outcome: Result<T>) -> Result<T> {
+    match quirk {
+        Some(Quirk::HangsAfterWrites) => future::pending().await,
+        Some(Quirk::FailsAfterWrites) => {
+            Err(Error::Generic { store: "Origin", source: "timed out".into() })
+        }
+        _ => outcome,
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Origin")
+    }
+}
+
+#[async_trait]
+impl ObjectStore for Origin {
+    async fn get_opts(&self, path: &Path, mut options: GetOptions) -> Result<GetResult> {
+        let (is_head, quirk) = (options.head, self.quirk());
+        options.if_match.take_if(|_| quirk == Some(Quirk::IgnoresIfMatch));
+        let found = self.objects.get_opts(path, options).await;
+        let (count, gate) =
+            if is_head { (&self.heads, &self.head_gate) } else { (&self.gets, &self.get_gate) };
+        count.fetch_add(1, SeqCst);
+        drop(gate.read().await);
+        let mut found = found?;
+        match quirk {
+            Some(Quirk::HasNoETags) => found.meta.e_tag = None,
+            Some(Quirk::HasWeakETags) => found.meta.e_tag = Some("W/\"same\"".into()),
+            Some(Quirk::CutsBodiesShort) => {
+                found.payload = GetResultPayload::Stream(futures_util::stream::empty().boxed());
+            }
+            Some(Quirk::DeniesGets) if !is_head => {
+                return Err(Error::PermissionDenied {
+                    path: path.to_string(),
+                    source: "no".into(),
+                });
+            }
+            _ => {}
+        }
+        Ok(found)
+    }
+
+    async fn put_opts(
+        &self,
+        path: &Path,
+        data: PutPayload,
+        options: PutOptions,
+    ) -> Result<PutResult> {
+        answer_write(self.quirk(), self.objects.put_opts(path, data, options).await).await
+    }
+
+    async fn put_multipart_opts(
+        &self,
+        path: &Path,
+        options: PutMultipartOptions,
+    ) -> Result<Box<dyn MultipartUpload>> {
+        self.objects.put_multipart_opts(path, options).await
+    }
+
+    fn delete_stream(
+        &self,
+        paths: BoxStream<'static, Result<Path>>,
+    ) -> BoxStream<'static, Result<Path>> {
+        let quirk = self.quirk();
+        self.objects.delete_stream(paths).then(move |outcome| answer_write(quirk, outcome)).boxed()
+    }
+
+    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
+        self.objects.list(prefix)
+    }
+
+    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
+        self.objects.list_with_delimiter(prefix).await
+    }
+
+    async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
+        self.objects.copy_opts(from, to, options).await
+    }
+}
