@@ -34,7 +34,8 @@ use crate::{
 /// let worker = std::thread::spawn(move || handle.put("run-1", "sorted", StorageLevel::DiskOnly));
 /// worker.join().expect("it does not panic")?;
 /// assert!(engine.contains("run-1")?);
-/// engine.stop()
+/// engine.stop()?;
+/// # Ok::<(), blockyard::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 pub struct Engine(crate::Engine);

@@ -28,15 +28,15 @@ const FIRST_CAPACITY: usize = 1 << 20;
 /// its blocks in the order that it cut them. Clones are cheap and work on any thread and executor.
 ///
 /// ```
-/// # use blockyard::{Config, Engine};
-/// use blockyard::stream::{Exit, Receiver, ReceiverError, ReceiverSupervisor, ReceiverTracker};
+/// # use blockyard::{BoxError, Config, Engine};
+/// use blockyard::stream::{Exit, Receiver, ReceiverSupervisor, ReceiverTracker};
 ///
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
 /// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
 /// struct Sensor;
 ///
 /// impl Receiver for Sensor {
-///     async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, ReceiverError> {
+///     async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
 ///         let generator = supervisor.create_block_generator(());
 ///         generator.start()?;
 ///         generator.add("21.5").await?;

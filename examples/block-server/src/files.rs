@@ -10,7 +10,6 @@ use axum::extract::{Path, Request, State};
 use axum::http::StatusCode;
 use axum::response::Response;
 use axum::routing;
-use tempfile::TempPath;
 use tokio::fs::{self, File};
 use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt, BufWriter};
 use tokio::task::spawn_blocking;
@@ -65,7 +64,7 @@ async fn put(
     max_body: u64,
 ) -> Result<StatusCode, Failure> {
     let parent = dir.0.clone();
-    let (file, unfinished): (_, TempPath) =
+    let (file, unfinished) =
         unblock(move || tempfile::NamedTempFile::new_in(&*parent)).await?.into_parts();
     let mut file = BufWriter::with_capacity(BUFFER_BYTES as usize, File::from_std(file));
     http::receive(request, max_body, &mut file).await?;
