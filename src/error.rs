@@ -157,6 +157,11 @@ impl Error {
         self
     }
 
+    /// The message, without the file that it names.
+    pub(crate) fn reason(&self) -> String {
+        Details { path: None, ..*self.0.clone() }.to_string()
+    }
+
     /// Whether it says that a block cannot be read.
     pub(crate) fn is_damage(&self) -> bool {
         matches!(self.kind(), ErrorKind::Corrupt | ErrorKind::Lost)

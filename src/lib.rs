@@ -23,6 +23,7 @@ mod block_id;
 mod disk;
 mod engine;
 mod error;
+mod expiry;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod io;

@@ -14,7 +14,7 @@ mod inbox;
 mod sync {
     use std::collections::VecDeque;
 
-    pub use loom::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+    pub use loom::sync::atomic::{AtomicU32, Ordering};
     pub use loom::sync::{Arc, Mutex, RwLock};
 
     /// A queue that promises no more than a lock-free one must: a pop may miss a push unless
@@ -174,7 +174,7 @@ fn a_hit_and_an_eviction_never_both_succeed() {
     model(|| {
         let (index, entry) = index_of_one();
         let readers_index = index.clone();
-        let reader = thread::spawn(move || readers_index.pin(HASH, "block"));
+        let reader = thread::spawn(move || readers_index.pin_if(HASH, "block", |_| true));
         let evicted = index.remove(&entry, true);
         let pinned = reader.join().unwrap();
         assert_ne!(evicted, pinned.is_some());
@@ -187,7 +187,8 @@ fn a_hit_during_a_replacement_finds_a_version_and_never_goes_back() {
     model(|| {
         let (index, _entry) = index_of_one();
         let reader = spawn_with(&index, |index| {
-            let [first, second] = [(); 2].map(|()| index.pin(HASH, "block").unwrap().0);
+            let [first, second] =
+                [(); 2].map(|()| index.pin_if(HASH, "block", |_| true).unwrap().0);
             assert!(first <= second);
         });
         assert_eq!(index.insert(Arc::new(Version(2))).unwrap().0, 1);
@@ -205,7 +206,7 @@ fn a_settled_stripe_shows_the_put_that_was_accepted() {
             index.settle(HASH);
         });
         if index.is_settled(HASH) {
-            assert_eq!(index.pin(HASH, "block").unwrap().0, 2);
+            assert_eq!(index.pin_if(HASH, "block", |_| true).unwrap().0, 2);
         }
         owner.join().unwrap();
     });

@@ -7,6 +7,7 @@ use futures_util::future::{join, join_all, pending};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 
+use super::eviction::Copies;
 use super::placement::Slot;
 use super::{DiskStore, Durability};
 use crate::Result;
@@ -14,7 +15,12 @@ use crate::io::Clock;
 
 impl DiskStore {
     /// Runs the store for as long as `requests` does, and then leaves it whole on disk.
-    pub async fn run(&self, clock: &dyn Clock, requests: impl Future<Output = ()>) -> Result<()> {
+    pub async fn run(
+        &self,
+        clock: &dyn Clock,
+        copies: &dyn Copies,
+        requests: impl Future<Output = ()>,
+    ) -> Result<()> {
         // In these sets, a task costs nothing until it is woken.
         let plumbing = FuturesUnordered::new();
         for lane in &self.lanes {
@@ -25,7 +31,7 @@ impl DiskStore {
             plumbing.push(self.sync_after_changes(clock, interval).boxed_local());
         }
         let chores = FuturesUnordered::from_iter([
-            self.keep_compacting().boxed_local(),
+            self.keep_compacting(copies).boxed_local(),
             self.keep_reaping().boxed_local(),
         ]);
 
@@ -67,22 +73,29 @@ impl DiskStore {
     }
 
     fn after_seal(&self) {
+        self.mind_headroom();
         if self.assess().is_some() {
             self.site.wake_compactor();
         }
     }
 
-    async fn keep_compacting(&self) {
+    async fn keep_compacting(&self, copies: &dyn Copies) {
         // Until every shard has counted its files, the quota has room that is not there.
         while !self.site.store.is_counted() && !self.stopping.get() {
             self.site.store.compactors[self.site.shard].notified().await;
         }
         while !self.stopping.get() {
-            self.answer_appeals().await;
-            match self.compact_due().await {
-                Ok(true) => continue,
-                Ok(false) => {}
-                Err(error) => tracing::warn!(%error, "compaction has paused"),
+            self.answer_appeals(copies).await;
+            let mut has_freed = false;
+            for outcome in [self.regain_headroom(copies).await, self.compact_due().await] {
+                has_freed |= outcome.unwrap_or_else(|error| {
+                    tracing::warn!(%error, "compaction has paused");
+                    self.count_error(&error);
+                    false
+                });
+            }
+            if has_freed {
+                continue;
             }
             self.site.store.compactors[self.site.shard].notified().await;
         }
@@ -93,6 +106,7 @@ impl DiskStore {
             self.own_files.garbage.added.notified().await;
             if let Err(error) = self.reap().await {
                 tracing::warn!(%error, "an unused file stays until the next open");
+                self.count_error(&error);
             }
         }
     }
@@ -122,7 +136,9 @@ impl DiskStore {
             self.changed.notified().await;
             clock.sleep(interval).await;
             // A failure stops writes to its directory, which later calls report.
-            let _ = self.flush().await;
+            if let Err(error) = self.flush().await {
+                self.count_error(&error);
+            }
         }
     }
 

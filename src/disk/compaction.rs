@@ -8,6 +8,7 @@ use tokio::sync::{Mutex, Notify};
 
 use super::DiskStore;
 use super::format::Serial;
+use super::format::page::Catalog;
 use super::format::record::Record;
 use super::key::Key;
 use super::relief::MIN_GAIN_BYTES;
@@ -15,6 +16,7 @@ use super::segment::{Phase, Segment};
 use super::site::Site;
 use super::space::Right;
 use crate::arena::PAGE;
+use crate::stats::DiskUsage;
 use crate::{Error, ErrorKind, Result};
 
 /// Live records this close together are read in one go.
@@ -31,7 +33,6 @@ pub(super) struct Compaction {
     /// Writers have made garbage faster than it is reclaimed. Set only while a pass is running.
     behind: Cell<bool>,
     caught_up: Notify,
-    pub done: Cell<u64>,
 }
 
 impl Compaction {
@@ -93,9 +94,13 @@ impl OldestDead {
         }
     }
 
+    pub fn is_in(&self, segment: &Segment) -> bool {
+        self.0[0].is_some_and(|(_, key)| key == segment.key)
+    }
+
     /// Whether a tombstone in `segment` may be all that hides a put in another.
     fn needs(&self, segment: &Segment, tombstone: Serial) -> bool {
-        self.0.iter().flatten().any(|&(dead, key)| key != segment.key && dead < tombstone)
+        self.0.iter().flatten().any(|&(dead, key)| key != segment.key && dead <= tombstone)
     }
 }
 
@@ -150,8 +155,7 @@ impl DiskStore {
             sealed().min_by_key(permille_kept).filter(|best| permille_kept(best) < 500).or_else(
                 || {
                     // The waste is tombstones, and they can go only once the puts that they hide have.
-                    let (_, key) = oldest.0[0]?;
-                    sealed().find(|segment| segment.key == key)
+                    sealed().find(|segment| oldest.is_in(segment))
                 },
             )
         };
@@ -169,14 +173,22 @@ impl DiskStore {
 
     /// The caller holds the compaction's turn.
     pub(super) async fn compact_segment(&self, segment: &Rc<Segment>) -> Result<()> {
-        match self.compact_by_right(segment, Right::Usual).await {
+        self.with_room_for(segment, async |right| self.compact_by_right(segment, right).await).await
+    }
+
+    /// Runs `work`, which frees `segment`, on free space or else on the reserve.
+    pub(super) async fn with_room_for(
+        &self,
+        segment: &Segment,
+        work: impl AsyncFn(Right) -> Result<()>,
+    ) -> Result<()> {
+        match work(Right::Usual).await {
             Err(error) if error.kind() == ErrorKind::DiskFull => {
                 let _turn = self.site.store.relief.turn.lock().await;
                 if self.is_reserve_promised(segment) {
                     return Err(error);
                 }
-                self.compact_by_right(segment, Right::Relief(segment.len.get() + PAGE as u64))
-                    .await?;
+                work(Right::Relief(segment.len.get() + PAGE as u64)).await?;
                 // Before anything else on the filesystem takes the space. A put will try again.
                 let _ = self.site.top_up_reserve(segment.file.dir).await;
                 Ok(())
@@ -185,7 +197,7 @@ impl DiskStore {
         }
     }
 
-    async fn compact_by_right(&self, segment: &Rc<Segment>, right: Right) -> Result<()> {
+    pub(super) async fn compact_by_right(&self, segment: &Rc<Segment>, right: Right) -> Result<()> {
         segment.staged.wait_for_none().await;
         let (moved_bytes, oldest) = (segment.live_bytes.get(), OldestDead::of(&self.site));
         if oldest.kept(segment) > 0 && !self.evacuate(segment, &oldest, right).await? {
@@ -199,26 +211,21 @@ impl DiskStore {
         }
         segment.file.draining.store(true, Ordering::Relaxed);
         self.release(segment).await?;
-        self.compaction.done.update(|done| done + 1);
+        let work = DiskUsage { compactions: 1, moved_bytes, ..DiskUsage::default() };
+        self.site.count(segment.file.dir, work);
         tracing::debug!(path = ?segment.file.path, moved_bytes, "compacted a segment");
         Ok(())
     }
 
     /// Appends the records that still matter to the open segments. `false` if the shard is stopping.
     async fn evacuate(&self, segment: &Segment, oldest: &OldestDead, right: Right) -> Result<bool> {
-        let catalog = {
-            let descriptor = self.site.open_segment(&segment.file).await?;
-            self.site.segment_reader(&segment.file, &descriptor.file).contents().await?.catalog
-        };
-        let matters = |record: &Record<'_>| {
-            let current = self.index.borrow().get(&Key::new(record.namespace, record.id)).copied();
-            match record.put {
-                Some(put) => current.is_some_and(|it| {
-                    (it.segment, it.offset, it.version())
-                        == (segment.key, put.offset, record.version)
-                }),
-                // A later put hides whatever the tombstone did.
-                None => current.is_none() && oldest.needs(segment, record.version),
+        let catalog = self.read_catalog(segment).await?;
+        let matters = |record: &Record<'_>| match record.put {
+            Some(_) => self.is_current(record, segment),
+            // A later put hides whatever the tombstone did.
+            None => {
+                self.index.borrow().get(&Key::new(record.namespace, record.id)).is_none()
+                    && oldest.needs(segment, record.version)
             }
         };
         let ours = catalog.records().flatten().filter(|record| self.owns(&segment.file, record));
@@ -264,6 +271,19 @@ impl DiskStore {
             ));
         }
         Ok(true)
+    }
+
+    pub(super) async fn read_catalog(&self, segment: &Segment) -> Result<Catalog> {
+        let descriptor = self.site.open_segment(&segment.file).await?;
+        Ok(self.site.segment_reader(&segment.file, &descriptor.file).contents().await?.catalog)
+    }
+
+    /// Whether the index points to this put, in this segment.
+    pub(super) fn is_current(&self, record: &Record<'_>, segment: &Segment) -> bool {
+        let place = record.put.map(|put| (segment.key, put.offset, record.version));
+        let index = self.index.borrow();
+        let current = index.get(&Key::new(record.namespace, record.id));
+        current.is_some_and(|it| Some((it.segment, it.offset, it.version())) == place)
     }
 
     /// Lets go of a segment, and deletes it if no other shard holds it.

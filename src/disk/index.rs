@@ -16,6 +16,8 @@ const SIZE_BITS: u32 = 48;
 const METADATA_BITS: u32 = 12;
 const PACKED: u64 = 1 << (SIZE_BITS + METADATA_BITS);
 const CACHEABLE: u64 = PACKED << 1;
+const EXPIRES: u64 = PACKED << 2;
+const USED: u64 = PACKED << 3;
 
 /// Where a block's record is, and enough of its header to read the body in one go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +35,9 @@ impl Location {
     pub fn new(version: Serial, segment: u32, put: &Put) -> Self {
         let packed = if put.file.is_none() { PACKED } else { 0 };
         let cacheable = if put.level.uses_memory() { CACHEABLE } else { 0 };
-        let shape = put.size | u64::from(put.metadata_len) << SIZE_BITS | packed | cacheable;
+        let expires = if put.expires_at.is_some() { EXPIRES } else { 0 };
+        let shape =
+            put.size | u64::from(put.metadata_len) << SIZE_BITS | packed | cacheable | expires;
         let Serial { epoch, counter } = version;
         Self { counter, shape, epoch, segment, offset: put.offset, checksum: put.checksum }
     }
@@ -50,6 +54,21 @@ impl Location {
         }
     }
 
+    pub fn expires(&self) -> bool {
+        self.shape & EXPIRES != 0
+    }
+
+    /// Notes whether the block has been read since eviction last looked, and returns the old note.
+    pub fn set_used(&mut self, used: bool) -> bool {
+        let was_used = self.is_used();
+        self.shape = self.shape & !USED | if used { USED } else { 0 };
+        was_used
+    }
+
+    pub fn is_used(&self) -> bool {
+        self.shape & USED != 0
+    }
+
     pub fn level(&self) -> StorageLevel {
         if self.shape & CACHEABLE == 0 {
             StorageLevel::DiskOnly
@@ -59,7 +78,7 @@ impl Location {
     }
 }
 
-/// A map from [`Key`] whose table holds only positions in a dense slab.
+/// A map from [`Key`] whose table holds only positions in a dense slab. A key keeps its position.
 pub(super) struct Index<V = Location> {
     hasher: ahash::RandomState,
     tables: Box<[HashTable<u32>]>,
@@ -85,40 +104,58 @@ impl<V> Index<V> {
         self.len() > (u32::MAX - (1 << 20)) as usize
     }
 
-    pub fn keys(&self) -> impl Iterator<Item = &Key> {
-        self.entries.iter().map(|(_, (key, _))| key)
+    pub fn iter(&self) -> impl Iterator<Item = (u32, &Key, &V)> {
+        self.entries.iter().map(|(position, (key, value))| (position as u32, key, value))
+    }
+
+    pub fn at(&self, position: u32) -> &(Key, V) {
+        &self.entries[position as usize]
     }
 
     pub fn get(&self, key: &Key) -> Option<&V> {
-        // Recovery asks its index of tombstones about every record, and there are often none.
-        if self.entries.is_empty() {
-            return None;
-        }
-        let (hash, table) = self.place(key);
-        let position = self.tables[table].find(hash, |&at| self.entries[at as usize].0 == *key)?;
-        Some(&self.entries[*position as usize].1)
+        Some(&self.at(self.position(key)?).1)
     }
 
-    pub fn insert(&mut self, key: Key, value: V) -> Option<V> {
+    pub fn get_mut(&mut self, key: &Key) -> Option<(u32, &mut V)> {
+        let position = self.position(key)?;
+        Some((position, &mut self.entries[position as usize].1))
+    }
+
+    /// Returns the key's position, and the value that it had.
+    pub fn insert(&mut self, key: Key, value: V) -> (u32, Option<V>) {
         let (hash, table) = self.place(&key);
         let Self { hasher, tables, entries } = self;
         let key_at = |at: &u32| &entries[*at as usize].0;
         match tables[table].entry(hash, |at| *key_at(at) == key, |at| hasher.hash_one(key_at(at))) {
             hashbrown::hash_table::Entry::Occupied(found) => {
-                Some(std::mem::replace(&mut entries[*found.get() as usize].1, value))
+                let position = *found.get();
+                (position, Some(std::mem::replace(&mut entries[position as usize].1, value)))
             }
             hashbrown::hash_table::Entry::Vacant(vacant) => {
-                vacant.insert(entries.insert((key, value)) as u32);
-                None
+                (*vacant.insert(entries.insert((key, value)) as u32).get(), None)
             }
         }
     }
 
-    pub fn remove(&mut self, key: &Key) -> Option<V> {
+    pub fn remove(&mut self, key: &Key) -> Option<(u32, V)> {
         let (hash, table) = self.place(key);
         let found =
             self.tables[table].find_entry(hash, |&at| self.entries[at as usize].0 == *key).ok()?;
-        Some(self.entries.remove(found.remove().0 as usize).1)
+        let position = found.remove().0;
+        Some((position, self.entries.remove(position as usize).1))
+    }
+
+    pub fn set_at(&mut self, position: u32, change: impl FnOnce(&mut V)) {
+        change(&mut self.entries[position as usize].1);
+    }
+
+    fn position(&self, key: &Key) -> Option<u32> {
+        // Recovery asks its index of tombstones about every record, and there are often none.
+        if self.entries.is_empty() {
+            return None;
+        }
+        let (hash, table) = self.place(key);
+        self.tables[table].find(hash, |&at| self.entries[at as usize].0 == *key).copied()
     }
 
     fn place(&self, key: &Key) -> (u64, usize) {

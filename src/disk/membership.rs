@@ -3,9 +3,11 @@
 use std::io::ErrorKind::NotFound;
 use std::path::{Path, PathBuf};
 
+use super::DiskSettings;
 use super::format::FORMAT_VERSION;
-use super::format::manifest::{Manifest, Member, Unreadable};
-use super::format::names::{MANIFESTS, SEGMENTS};
+use super::format::manifest::{Eras, Manifest, Member, Unreadable};
+use super::format::names::{CENSUS, MANIFESTS, SEGMENTS};
+use super::placement::Slot;
 use crate::io::{Buffers, File, Io, OpenMode, Root};
 use crate::limits::MAX_DIRS;
 use crate::stats::{Finding, FindingKind};
@@ -17,6 +19,7 @@ const MAX_MANIFEST_BYTES: u64 = 4200 * MAX_DIRS as u64;
 pub(super) struct Membership {
     pub store: u128,
     pub epoch: u32,
+    pub void_before: u32,
     /// In the store's own order, whatever order they were given in.
     pub roots: Vec<Root>,
     pub findings: Vec<Finding>,
@@ -36,16 +39,25 @@ pub(super) async fn begin_epoch(
     io: &Io,
     buffers: &Buffers,
     roots: Vec<Root>,
-    create: bool,
+    settings: DiskSettings,
     retired: &[PathBuf],
     entropy: u128,
 ) -> Result<Membership> {
     let (mut candidates, mut findings) = (Vec::new(), Vec::new());
     for root in roots {
-        candidates.push(Candidate::read(io, buffers, root, &mut findings).await?);
+        candidates
+            .push(Candidate::read(io, buffers, root, settings.is_cache, &mut findings).await?);
     }
-    let mut current = agree(&candidates, create, retired, entropy)?;
-    findings.extend(retire(&mut current, &candidates));
+    let mut current = agree(&candidates, settings, retired, entropy)?;
+    let lost = retire(&mut current, &candidates, settings.is_cache);
+    if settings.is_cache && !lost.is_empty() {
+        current.eras.void_before = current.eras.placed_since;
+    }
+    let is_placed_anew = !lost.is_empty() || current.members.len() != candidates.len();
+    findings.extend(lost);
+    for stale in candidates.iter().filter(|it| it.is_stale(&current)) {
+        findings.push(stale.empty(io).await?);
+    }
 
     // Each directory has a durable manifest before another lists it, so a crash leaves none missing.
     for (index, candidate) in candidates.iter_mut().enumerate() {
@@ -66,17 +78,21 @@ pub(super) async fn begin_epoch(
     let exhausted =
         || Error::new(ErrorKind::Unsupported, "the store has been opened too many times");
     current.epoch = current.epoch.checked_add(1).ok_or_else(exhausted)?;
+    if is_placed_anew {
+        current.eras.placed_since = current.epoch;
+    }
     for (candidate, member) in candidates.iter().zip(&current.members) {
         candidate.replace(io, &Manifest { dir: member.dir, ..current.clone() }).await?;
     }
     let roots = candidates.into_iter().map(|candidate| candidate.root).collect();
-    Ok(Membership { store: current.store, epoch: current.epoch, roots, findings })
+    let Manifest { store, epoch, eras, .. } = current;
+    Ok(Membership { store, epoch, void_before: eras.void_before, roots, findings })
 }
 
 /// The newest manifest, or a first one, provided that the directories make one whole store.
 fn agree(
     candidates: &[Candidate],
-    create: bool,
+    settings: DiskSettings,
     retired: &[PathBuf],
     entropy: u128,
 ) -> Result<Manifest> {
@@ -100,7 +116,8 @@ fn agree(
         let is_present =
             |member: &&Member| known.iter().any(|(manifest, _)| manifest.dir == member.dir);
         let is_retired = |member: &Member| {
-            member.path.parent().is_some_and(|dir| retired.iter().any(|it| it == dir))
+            settings.is_cache
+                || member.path.parent().is_some_and(|dir| retired.iter().any(|it| it == dir))
         };
         if let Some(missing) =
             newest.members.iter().find(|member| !is_present(member) && !is_retired(member))
@@ -108,29 +125,36 @@ fn agree(
             let message = "this directory of the store is missing; give all of the store's directories, or retire it";
             return Err(Error::invalid_config(message).at(&missing.path));
         }
-        let is_member = |id| newest.members.iter().any(|member| Some(member.dir) == id);
-        if let Some(stale) = candidates.iter().find(|it| it.has_segments && !is_member(it.id())) {
+        if let Some(stale) = candidates.iter().find(|it| it.is_stale(newest) && !settings.is_cache)
+        {
             let message =
                 "was retired, and its old blocks must not come back; empty it to use it again";
             return Err(Error::invalid_config(message).at(&stale.root.path));
         }
     }
-    if let Some(empty) = candidates.iter().find(|candidate| candidate.manifest.is_none() && !create)
+    if let Some(empty) = candidates
+        .iter()
+        .find(|candidate| candidate.manifest.is_none() && !settings.create_if_missing)
     {
         return Err(Error::new(ErrorKind::NoStore, "holds no store").at(&empty.root.path));
     }
-    let first = Manifest { store: entropy, dir: 0, epoch: 0, members: Vec::new() };
+    let first =
+        Manifest { store: entropy, dir: 0, epoch: 0, members: Vec::new(), eras: Eras::default() };
     Ok(newest.map_or(first, |&(manifest, _)| manifest.clone()))
 }
 
-/// Drops the members that are missing, all of which the caller has retired, and says what that costs.
-fn retire(current: &mut Manifest, candidates: &[Candidate]) -> Vec<Finding> {
+/// Drops the members that are missing, and says what that costs.
+fn retire(current: &mut Manifest, candidates: &[Candidate], is_cache: bool) -> Vec<Finding> {
     let is_missing = |member: &mut Member| candidates.iter().all(|it| it.id() != Some(member.dir));
-    let cost = "the directory has been retired, and the puts and removes that it held are lost";
+    let (kind, cost) = match is_cache {
+        true => (FindingKind::LostDirectory, "the cache has lost the blocks that were here"),
+        false => (
+            FindingKind::LostRecords,
+            "the directory has been retired, and the puts and removes that it held are lost",
+        ),
+    };
     let retired = current.members.extract_if(.., is_missing);
-    retired
-        .map(|member| Finding::new(FindingKind::LostRecords, &member.path, cost.to_owned()))
-        .collect()
+    retired.map(|member| Finding::new(kind, &member.path, cost.to_owned())).collect()
 }
 
 impl Candidate {
@@ -138,10 +162,31 @@ impl Candidate {
         self.manifest.as_ref().map(|manifest| manifest.dir)
     }
 
+    /// Whether it holds blocks that the store has gone on without.
+    fn is_stale(&self, current: &Manifest) -> bool {
+        self.has_segments && current.members.iter().all(|member| Some(member.dir) != self.id())
+    }
+
+    /// Deletes its blocks, durably. It stays stale until a manifest lists it, so a crash is harmless.
+    async fn empty(&self, io: &Io) -> Result<Finding> {
+        let is_ours =
+            |name: &&String| [SEGMENTS, CENSUS].contains(&&name[..]) || Slot::is_folder_name(name);
+        for folder in io.list(&self.root.path).await?.iter().filter(is_ours) {
+            let folder = self.root.path.join(folder);
+            for name in io.list(&folder).await? {
+                io.remove(&folder.join(name)).await?;
+            }
+            io.sync_dir(&folder).await?;
+        }
+        let detail = "its blocks may be out of date, so the cache has emptied it".to_owned();
+        Ok(Finding::new(FindingKind::LostDirectory, &self.root.path, detail))
+    }
+
     async fn read(
         io: &Io,
         buffers: &Buffers,
         root: Root,
+        is_cache: bool,
         findings: &mut Vec<Finding>,
     ) -> Result<Self> {
         let has_segments = io.list(&root.path).await?.iter().any(|name| name == SEGMENTS);
@@ -166,6 +211,9 @@ impl Candidate {
             }
         }
         if let Some(path) = damaged.filter(|_| has_segments) {
+            if candidate.manifest.is_none() && is_cache {
+                return Ok(candidate);
+            }
             if candidate.manifest.is_none() {
                 return Err(Error::corrupt(
                     "both copies of the manifest are missing or damaged",

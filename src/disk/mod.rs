@@ -5,6 +5,8 @@ mod census;
 mod chores;
 mod compaction;
 mod descriptors;
+mod eviction;
+mod expiry;
 mod failover;
 mod format;
 #[cfg(any(test, fuzzing))]
@@ -36,8 +38,12 @@ use std::time::Duration;
 use tokio::sync::{Mutex, Notify, Semaphore};
 
 use self::compaction::Compaction;
+pub(crate) use self::eviction::Copies;
+use self::eviction::Hand;
+use self::expiry::Expiries;
 pub(crate) use self::format::Serial;
 pub(crate) use self::format::names::is_safe_file_name;
+use self::format::record::Namespace;
 use self::index::{Index, Location};
 use self::key::Key;
 pub(crate) use self::key::Name;
@@ -48,11 +54,12 @@ pub(crate) use self::placement::Placement;
 pub(crate) use self::read::{Found, Lease, Loaded};
 use self::site::Site;
 pub(crate) use self::store::Store;
-pub(crate) use self::write::Staged;
+pub(crate) use self::write::{Attributes, Staged};
 use crate::arena::PAGE;
-use crate::io::Io;
-use crate::stats::{DiskUsage, Finding};
-use crate::{BlockId, Result, StorageLevel};
+use crate::expiry::Calendar;
+use crate::io::{Io, Root};
+use crate::stats::{DiskUsage, Finding, Latency};
+use crate::{BlockId, Error, Result, StorageLevel};
 
 /// Own files written at once for blocks that are already in hand. Each takes a descriptor.
 const FILE_PUTS: usize = 8;
@@ -73,6 +80,8 @@ pub(crate) struct DiskSettings {
     pub pack_below: u64,
     pub segment_size: u64,
     pub quota: Option<u64>,
+    /// It evicts at the quota, and opens without a directory that is lost.
+    pub is_cache: bool,
     /// How many files each shard may have open for reading.
     pub descriptors: usize,
 }
@@ -80,6 +89,9 @@ pub(crate) struct DiskSettings {
 pub(crate) struct DiskStore {
     site: Rc<Site>,
     index: RefCell<Index>,
+    expiries: RefCell<Expiries>,
+    calendar: Calendar,
+    hand: Hand,
     /// The files of the current blocks that have one, by version.
     files: RefCell<BTreeMap<Serial, Rc<OwnFile>>>,
     /// The number and total size of users' blocks.
@@ -108,10 +120,14 @@ impl DiskStore {
         store: Arc<Store>,
         io: Io,
         hasher: ahash::RandomState,
+        calendar: Calendar,
     ) -> Result<Self> {
         let site = Rc::new(Site::new(shard, settings, store, io)?);
         let mut disk = Self {
             index: RefCell::new(Index::new(hasher.clone())),
+            expiries: RefCell::default(),
+            calendar,
+            hand: Hand::new(site.store.epoch),
             files: RefCell::default(),
             blocks: Cell::new(0),
             payload_bytes: Cell::new(0),
@@ -143,10 +159,6 @@ impl DiskStore {
         self.payload_bytes.get()
     }
 
-    pub fn compactions(&self) -> u64 {
-        self.compaction.done.get()
-    }
-
     pub fn findings(&self) -> Vec<Finding> {
         self.findings.borrow().clone()
     }
@@ -155,19 +167,38 @@ impl DiskStore {
         self.locate(id.into()).map(|location| location.version())
     }
 
-    pub fn size_and_level(&self, id: &BlockId) -> Option<(u64, StorageLevel)> {
-        self.locate(id.into()).map(|location| (location.layout().size, location.level()))
+    /// A block's size, level and expiry, even if that has passed.
+    pub fn describe(&self, id: &BlockId) -> Option<(u64, StorageLevel, Option<u64>)> {
+        let mut index = self.index.borrow_mut();
+        let (position, location) = index.get_mut(&Key::new(Namespace::User, id.as_str()))?;
+        Some((location.layout().size, location.level(), self.expiry_at(position, location)))
+    }
+
+    pub fn expiry_of(&self, id: &BlockId) -> Option<u64> {
+        self.next_expiry().and_then(|_| self.describe(id)?.2)
+    }
+
+    /// Finds a block for a reader, unless it has expired.
+    pub fn look_up(&self, id: &BlockId) -> Option<Found> {
+        self.note_use(id).map(|location| self.hold(location))
+    }
+
+    /// Makes a block hot, as a read from memory would have, had it come here.
+    pub fn note_read(&self, id: &BlockId) {
+        self.note_use(id);
     }
 
     pub fn list(&self, prefix: &str) -> Vec<BlockId> {
         let index = self.index.borrow();
-        let names = index.keys().filter_map(Key::user_name).filter(|name| name.starts_with(prefix));
+        let alive = index.iter().filter(|&(position, _, it)| !self.has_expired(position, it));
+        let names =
+            alive.filter_map(|(_, key, _)| key.user_name()).filter(|it| it.starts_with(prefix));
         names.filter_map(|name| BlockId::new(name).ok()).collect()
     }
 
     pub fn list_internal(&self, prefix: &str) -> Vec<BlockId> {
         let index = self.index.borrow();
-        let names = index.keys().filter_map(Key::internal_name);
+        let names = index.iter().filter_map(|(_, key, _)| key.internal_name());
         names.filter(|name| name.starts_with(prefix)).flat_map(BlockId::new).collect()
     }
 
@@ -188,6 +219,40 @@ impl DiskStore {
             usage[file.dir].allocated_bytes += bytes;
         }
         usage
+    }
+
+    /// For each directory, the latency of this shard's reads and of its syncs.
+    pub fn latency(&self) -> Vec<[Latency; 2]> {
+        let (reads, syncs) = (self.site.reads.borrow(), self.site.syncs.borrow());
+        reads.iter().zip(&*syncs).map(|(reads, syncs)| [reads.clone(), syncs.clone()]).collect()
+    }
+
+    #[inline]
+    pub fn time_read(&self, found: &Found, duration: Duration) {
+        self.site.reads.borrow_mut()[found.dir()].record(duration);
+    }
+
+    /// Counts an error against the directory of the file that it names.
+    pub fn count_error(&self, error: &Error) {
+        let is_there = |root: &Root| error.path().is_some_and(|path| path.starts_with(&root.path));
+        if let Some(dir) = self.site.store.roots.iter().position(is_there) {
+            self.site.count(dir, DiskUsage { errors: 1, ..DiskUsage::default() });
+        }
+    }
+
+    fn note_use(&self, id: &BlockId) -> Option<Location> {
+        let mut index = self.index.borrow_mut();
+        let (position, location) = index.get_mut(&Key::new(Namespace::User, id.as_str()))?;
+        location.set_used(true);
+        (!self.has_expired(position, location)).then_some(*location)
+    }
+
+    fn expiry_at(&self, position: u32, location: &Location) -> Option<u64> {
+        location.expires().then(|| self.expiries.borrow().get(position))?
+    }
+
+    fn has_expired(&self, position: u32, location: &Location) -> bool {
+        self.calendar.has_passed(self.expiry_at(position, location))
     }
 
     fn locate(&self, name: Name<'_>) -> Option<Location> {

@@ -212,6 +212,7 @@ impl FileWriter {
             let message = format!("{len} bytes; the limit for a block is {MAX_BLOCK_BYTES}");
             return Err(Error::invalid_input(message).at(source));
         }
+        site.store.cache.as_ref().map_or(Ok(()), |cache| cache.check_size(len))?;
         let padded = len.next_multiple_of(PAGE as u64);
         site.with_relief(async || site.store.space.charge(&self.own.allotment, padded)).await?;
         let moved = match site.io.rename(source, &self.own.path).await {
@@ -265,6 +266,7 @@ impl FileWriter {
     /// Direct writes that extend a file run one at a time, so its space is reserved ahead of them.
     async fn reserve(&mut self, len: u64) -> Result<()> {
         let (site, own) = (&self.site, &self.own);
+        site.store.cache.as_ref().map_or(Ok(()), |cache| cache.check_size(len))?;
         let (needed, reserved) = (len.next_multiple_of(PAGE as u64), own.allotment.bytes());
         if needed <= reserved {
             return Ok(());

@@ -81,6 +81,11 @@ impl Found {
     pub fn version(&self) -> Serial {
         self.location.version()
     }
+
+    /// The directory that holds its bytes.
+    pub(super) fn dir(&self) -> usize {
+        self.file.as_ref().map_or(self.hold.segment.file.dir, |file| file.dir)
+    }
 }
 
 impl Lease {
@@ -91,9 +96,12 @@ impl Lease {
 
 impl DiskStore {
     pub fn find<'a>(&self, name: impl Into<Name<'a>>) -> Option<Found> {
-        let location = self.locate(name.into())?;
+        Some(self.hold(self.locate(name.into())?))
+    }
+
+    pub(super) fn hold(&self, location: Location) -> Found {
         let hold = Hold::for_reading(self.site.segment(location.segment));
-        Some(Found { location, hold, file: self.file_of(&location) })
+        Found { location, hold, file: self.file_of(&location) }
     }
 
     /// Reads `range`, which lies within the block, and the metadata.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use futures_util::{StreamExt, stream};
 
 use super::DiskStore;
+use super::eviction::is_evictable;
 use super::format::Serial;
 use super::format::record::Record;
 use super::index::Index;
@@ -106,11 +107,16 @@ impl DiskStore {
     }
 
     /// The highest version wins. Of two copies that compaction left, the later segment's does.
+    /// A tombstone wins over the put whose version it has.
     fn replay_record(&self, segment: &Segment, record: &Record<'_>, replay: &mut Replay) {
         let key = Key::new(record.namespace, record.id);
         let current = self.index.borrow().get(&key).map(|location| location.version());
-        let newest = current.or_else(|| replay.tombstones.get(&key).copied());
-        if newest > Some(record.version) {
+        let is_superseded = match current {
+            Some(current) => current > record.version,
+            None => replay.tombstones.get(&key).is_some_and(|&it| it >= record.version),
+        };
+        let is_void = record.version.epoch < self.site.store.void_before && is_evictable(record);
+        if is_superseded || is_void {
             return match record.put {
                 Some(_) => segment.note_dead(record.version),
                 None => segment.note_tombstone(record.version, record.footprint()),
@@ -126,7 +132,7 @@ impl DiskStore {
                         .map(|file| (record.version, (file.name, put.size, record.id.to_owned()))),
                 );
             }
-            None => drop(replay.tombstones.insert(key, record.version)),
+            None => _ = replay.tombstones.insert(key, record.version),
         }
     }
 

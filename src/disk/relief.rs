@@ -8,6 +8,7 @@ use tokio::sync::{Mutex, Notify};
 
 use super::DiskStore;
 use super::compaction::{OldestDead, pass_over_if_at_fault};
+use super::eviction::{Cache, Copies};
 use super::segment::{Segment, SegmentFile};
 use super::site::Site;
 use crate::arena::PAGE;
@@ -79,6 +80,10 @@ impl Site {
                 if relief.gains.load(SeqCst) > gains {
                     break;
                 }
+                // Each shard of a cache may have left it to another, as their sizes changed.
+                if is_answered && self.store.cache.as_ref().is_some_and(Cache::can_evict) {
+                    break;
+                }
                 if is_answered {
                     return Err(full);
                 }
@@ -90,24 +95,32 @@ impl Site {
 
 impl DiskStore {
     /// Frees some space, if a writer is waiting for it and this shard can.
-    pub(super) async fn answer_appeals(&self) {
+    pub(super) async fn answer_appeals(&self, copies: &dyn Copies) {
         let (relief, shard) = (&self.site.store.relief, self.site.shard);
         let appeal = relief.appeals.load(SeqCst);
         if appeal > relief.answered[shard].load(SeqCst) {
-            if let Err(error) = self.free_some_space().await {
+            if let Err(error) = self.free_some_space(copies).await {
+                self.count_error(&error);
+                self.stand_aside();
                 tracing::warn!(%error, "the disk is full, and no space could be reclaimed");
             }
             relief.answer(shard, appeal);
         }
     }
 
-    async fn free_some_space(&self) -> Result<()> {
+    async fn free_some_space(&self, copies: &dyn Copies) -> Result<()> {
         self.reap().await?;
         let _turn = self.compaction.turn.lock().await;
         for lane in &self.lanes {
             lane.wait_for_seals().await;
         }
-        if self.most_gainful().is_none() {
+        match self.make_way(copies).await {
+            Ok(true) => return Ok(()),
+            // What follows repays the reserve, which may be what was lacking.
+            Err(error) if error.kind() != ErrorKind::DiskFull => return Err(error),
+            _ => {}
+        }
+        if self.most_gainful(GAIN_FRACTION).is_none() {
             for lane in &self.lanes {
                 let is_wasteful = |segment: &Segment| {
                     let least =
@@ -120,7 +133,7 @@ impl DiskStore {
                 }
             }
         }
-        match self.most_gainful() {
+        match self.most_gainful(GAIN_FRACTION) {
             Some(victim) => pass_over_if_at_fault(&victim, self.compact_segment(&victim).await),
             None => Ok(()),
         }
@@ -135,11 +148,13 @@ impl DiskStore {
                 && self.site.store.failure(file.dir).is_none()
                 && self.site.store.space.is_reserve_short(file.dir)
         };
-        !victim.file.draining.load(SeqCst)
+        !self.site.settings.is_cache
+            && !victim.file.draining.load(SeqCst)
             && self.site.segments.borrow().iter().any(|(_, it)| is_owed(&it.file))
     }
 
-    fn most_gainful(&self) -> Option<Rc<Segment>> {
+    /// The segment that frees the most for its size, if that is this `fraction` of it.
+    pub(super) fn most_gainful(&self, fraction: u64) -> Option<Rc<Segment>> {
         self.forget_deleted_segments();
         let (oldest, segments) = (OldestDead::of(&self.site), self.site.segments.borrow());
         let segments = || segments.iter().map(|(_, segment)| segment);
@@ -150,7 +165,7 @@ impl DiskStore {
             if segment.file.draining.load(SeqCst) {
                 return Some(u64::MAX);
             }
-            let is_worth_it = gain >= MIN_GAIN_BYTES.max(len / GAIN_FRACTION)
+            let is_worth_it = gain >= MIN_GAIN_BYTES.max(len / fraction)
                 || (is_desperate && segment.dead_bytes() >= MIN_GAIN_BYTES);
             is_worth_it.then(|| gain * 1000 / len)
         };
@@ -167,6 +182,7 @@ impl Drop for DiskStore {
         let owned = segments.iter().map(|(_, it)| &it.file).filter(|file| file.owner.is_some());
         owned.for_each(|file| file.allotment.abandon());
         self.files.get_mut().values().for_each(|file| file.allotment.abandon());
+        self.stand_aside();
         self.site.store.relief.answer(self.site.shard, u64::MAX);
     }
 }

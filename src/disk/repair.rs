@@ -49,7 +49,7 @@ impl DiskStore {
         self.site.segment_reader(&segment.file, &descriptor.file).audit().await
     }
 
-    fn all_segments(&self) -> Vec<Rc<Segment>> {
+    pub(super) fn all_segments(&self) -> Vec<Rc<Segment>> {
         self.site.segments.borrow().iter().map(|(_, segment)| segment.clone()).collect()
     }
 }

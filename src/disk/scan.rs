@@ -138,7 +138,7 @@ impl SegmentReader<'_> {
         let pages = whole_pages(len);
         let Some(last) = pages.checked_sub(1) else { return Ok(None) };
         let head = match Head::parse(&self.read_pages(last..pages).await?, last, self.seed) {
-            Some((head, _)) if head.kind == Kind::Index && head.end() == pages.into() => head,
+            Some((head, _)) if head.kind == Kind::Index && head.end() == u64::from(pages) => head,
             _ => return Ok(None),
         };
         let (mut catalog, mut intact) = (Catalog::default(), true);

@@ -83,6 +83,8 @@ pub(super) struct Segment {
     pub newest_tombstone: Cell<Serial>,
     /// The oldest put here that is no longer current. Any later tombstone may be what hides it.
     pub oldest_dead: Cell<Option<Serial>>,
+    /// Its place in the queue for eviction: when it was made, or last swept.
+    pub swept: Cell<Serial>,
     /// Records that have been appended, but are not in the index yet.
     pub staged: Users,
     pub readers: Users,
@@ -101,6 +103,7 @@ impl Segment {
     pub fn new(key: u32, file: Arc<SegmentFile>, phase: Phase, len: u64) -> Self {
         Self {
             key,
+            swept: file.serial.into(),
             file,
             phase: phase.into(),
             len: len.into(),

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Instant;
 
 use slab::Slab;
 use tokio::sync::Mutex;
@@ -15,7 +16,7 @@ use super::store::Store;
 use super::{DiskSettings, Durability};
 use crate::Result;
 use crate::io::{Buffers, File, Io};
-use crate::stats::DiskUsage;
+use crate::stats::{DiskUsage, Latency};
 
 pub(super) struct Site {
     pub shard: usize,
@@ -27,6 +28,9 @@ pub(super) struct Site {
     pub segments: RefCell<Slab<Rc<Segment>>>,
     /// The I/O done in each directory.
     pub traffic: Vec<Cell<DiskUsage>>,
+    /// How long reads of blocks, and syncs, have taken in each directory.
+    pub reads: RefCell<Vec<Latency>>,
+    pub syncs: RefCell<Vec<Latency>>,
     /// Held by the writer that is asking for space.
     pub appeal_turn: Mutex<()>,
     next_counter: Cell<u64>,
@@ -38,6 +42,8 @@ impl Site {
             shard,
             settings,
             traffic: store.roots.iter().map(|_| Cell::default()).collect(),
+            reads: vec![Latency::default(); store.roots.len()].into(),
+            syncs: vec![Latency::default(); store.roots.len()].into(),
             store,
             io,
             buffers: Buffers::new()?,
@@ -87,6 +93,7 @@ impl Site {
         }
     }
 
+    #[inline]
     pub fn count(&self, dir: usize, traffic: DiskUsage) {
         self.traffic[dir].update(|total| total.plus(traffic));
     }
@@ -100,7 +107,10 @@ impl Site {
         if !self.is_persistent() {
             return Ok(());
         }
-        sync.await.map_err(|error| self.store.fail(dir, error))
+        let began = Instant::now();
+        let outcome = sync.await;
+        self.syncs.borrow_mut()[dir].record(began.elapsed());
+        outcome.map_err(|error| self.store.fail(dir, error))
     }
 
     pub fn wake_compactor(&self) {

@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::sync::RwLock;
 
+use super::DiskSettings;
 use super::format::names::RESERVE;
 use super::segment::SegmentFile;
 use super::site::Site;
@@ -40,6 +41,8 @@ pub(super) enum Right {
 
 pub(super) struct Space {
     quota: Option<u64>,
+    /// A cache's reserves provide for segments of this size, even if a larger quota has left larger.
+    cache_segment_size: Option<u64>,
     used: Arc<AtomicU64>,
     reserves: Vec<Reserve>,
 }
@@ -112,8 +115,12 @@ impl Reserve {
 }
 
 impl Space {
-    pub fn new(quota: Option<u64>, roots: &[Root]) -> Self {
-        let mut space = Self { quota, used: Arc::default(), reserves: Vec::new() };
+    pub fn new(settings: DiskSettings, roots: &[Root]) -> Self {
+        let (quota, segment_size) = (settings.quota, settings.segment_size);
+        let cache_segment_size =
+            settings.is_cache.then(|| segment_size.next_multiple_of(PAGE as u64));
+        let mut space =
+            Self { quota, cache_segment_size, used: Arc::default(), reserves: Vec::new() };
         for root in roots {
             let (path, held) = (root.path.join(RESERVE), space.allotment());
             space.reserves.push(Reserve {
@@ -133,6 +140,12 @@ impl Space {
         match io.open(&reserve.path, OpenMode { create: false, direct: false }).await {
             Err(error) if error.is_os(std::io::ErrorKind::NotFound) => {}
             opened => reserve.held.set(io.len(&opened?).await?),
+        }
+        if let Some(wanted) = self.cache_segment_size.map(|len| reserve.wanted(len))
+            && reserve.held.bytes() > 2 * wanted
+        {
+            io.set_len(&reserve.open(io).await?, wanted).await?;
+            reserve.held.set(wanted);
         }
         Ok(())
     }
@@ -169,6 +182,7 @@ impl Space {
     }
 
     pub fn note_segment(&self, dir: usize, len: u64) {
+        let len = len.min(self.cache_segment_size.unwrap_or(len));
         self.reserves[dir].largest_segment.fetch_max(len, Relaxed);
     }
 
@@ -231,9 +245,15 @@ impl Site {
             if self.draw_on_reserve(segment, file, least, right).await? {
                 return Ok(true);
             }
-            if len == least && right == Right::Relief(0) && self.store.space.is_over_quota() {
-                // A store that was opened above its quota has no other way back under it.
-                allotment.set(least.max(LEAST_DRAW_BYTES));
+            // A store that was opened above its quota has no other way back under it, and a full
+            // cache with a new directory no other way to a reserve there.
+            if let Right::Relief(victim_len) = right
+                && len == least
+                && (self.settings.is_cache || (victim_len == 0 && self.store.space.is_over_quota()))
+            {
+                let len =
+                    victim_len.min(self.settings.segment_size).max(least).max(LEAST_DRAW_BYTES);
+                allotment.set(len.next_multiple_of(PAGE as u64));
                 return self.extend(file, allotment, 0).await.map(|()| true);
             }
             if right == Right::Usual || len == least {

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use tokio::sync::Notify;
 
 use super::census::Census;
+use super::eviction::Cache;
 use super::format::names::{self, CENSUS, SEGMENTS, SegmentName};
 use super::format::{Seed, Serial};
 use super::membership::{self, Membership};
@@ -25,6 +26,9 @@ use crate::{BlockKind, Error, Result};
 pub(crate) struct Store {
     pub(super) id: u128,
     pub(super) epoch: u32,
+    /// Evictable blocks from earlier epochs may have been replaced in a directory that was lost.
+    pub(super) void_before: u32,
+    pub(super) cache: Option<Cache>,
     /// In the order of placement.
     pub roots: Vec<Root>,
     /// For each directory, the failed write or sync that stopped writes there.
@@ -55,26 +59,22 @@ impl Store {
     ) -> Result<Self> {
         let buffers = Buffers::new()?;
         let persistent = settings.durability != Durability::Scratch;
-        let Membership { store, epoch, roots, findings } = match persistent {
+        let Membership { store, epoch, void_before, roots, findings } = match persistent {
             true => {
-                membership::begin_epoch(
-                    io,
-                    &buffers,
-                    roots,
-                    settings.create_if_missing,
-                    retired,
-                    entropy,
-                )
-                .await?
+                membership::begin_epoch(io, &buffers, roots, settings, retired, entropy).await?
             }
-            false => Membership { store: entropy, epoch: 0, roots, findings: Vec::new() },
+            false => {
+                Membership { store: entropy, epoch: 0, void_before: 0, roots, findings: Vec::new() }
+            }
         };
         let shards = settings.placement.shards;
         let mut store = Self {
             id: store,
             epoch,
+            void_before,
+            cache: Cache::new(settings),
             failures: roots.iter().map(|_| OnceLock::new()).collect(),
-            space: Space::new(settings.quota, &roots),
+            space: Space::new(settings, &roots),
             relief: Relief::new(shards),
             roots,
             segments: Vec::new(),

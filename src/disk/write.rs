@@ -17,6 +17,14 @@ use super::space::Right;
 use super::{DiskStore, Durability};
 use crate::{BlockId, Error, ErrorKind, Result, StorageLevel};
 
+/// What a put stores beside a block's id and bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Attributes<'a> {
+    pub level: StorageLevel,
+    pub metadata: &'a [u8],
+    pub expires_at: Option<u64>,
+}
+
 /// A change that the index does not show yet.
 #[must_use]
 pub(crate) struct Staged<'a> {
@@ -24,6 +32,13 @@ pub(crate) struct Staged<'a> {
     /// `None` for a removal that needed no tombstone.
     hold: Option<Hold>,
     file: Option<OwnFile>,
+}
+
+impl Staged<'_> {
+    /// The directory of its record, if it has one.
+    pub(super) fn dir(&self) -> Option<usize> {
+        self.hold.as_ref().map(|hold| hold.segment.file.dir)
+    }
 }
 
 impl Drop for Staged<'_> {
@@ -39,24 +54,27 @@ impl DiskStore {
     pub async fn stage_put<'a>(
         &self,
         name: impl Into<Name<'a>>,
-        level: StorageLevel,
-        metadata: &[u8],
+        attributes: Attributes<'_>,
         data: impl Buf,
     ) -> Result<Staged<'a>> {
         let (name, size) = (name.into(), data.remaining() as u64);
         if size >= self.site.settings.pack_below {
             return Box::pin(async {
+                let _space = match &self.site.store.cache {
+                    Some(cache) => cache.admit(size).await,
+                    None => None,
+                };
                 let _descriptor = self.file_puts.acquire().await;
                 let mut writer = self.own_files.create(name.id).await?;
                 writer.append(data).await?;
-                self.stage_file(name, level, metadata, writer).await
+                self.stage_file(name, attributes, writer).await
             })
             .await;
         }
-        let staged = self.append(name, Some(draft(size, level, metadata, None)), |body, record| {
+        let staged = self.append(name, Some(draft(size, attributes, None)), |body, record| {
             let seed = self.site.store.seed(record.version);
             if let Some(put) = &mut record.put {
-                put.checksum = put.layout().write_packed(body, data, metadata, seed);
+                put.checksum = put.layout().write_packed(body, data, attributes.metadata, seed);
             }
         });
         self.settle(staged.await?).await
@@ -69,18 +87,17 @@ impl DiskStore {
     pub async fn stage_file<'a>(
         &self,
         name: impl Into<Name<'a>>,
-        level: StorageLevel,
-        metadata: &[u8],
+        attributes: Attributes<'_>,
         writer: FileWriter,
     ) -> Result<Staged<'a>> {
         let name = name.into();
         let (mut file, crcs) = writer.finish().await?;
-        let put = draft(file.size, level, metadata, Some(file.name));
+        let put = draft(file.size, attributes, Some(file.name));
         let staged = self.append(name, Some(put), |body, record| {
             let seed = self.site.store.seed(record.version);
             if let Some(put) = &mut record.put {
                 let (checksum, table_checksum) =
-                    put.layout().write_filed(body, &crcs, metadata, seed);
+                    put.layout().write_filed(body, &crcs, attributes.metadata, seed);
                 put.checksum = checksum;
                 put.file = Some(FileRef { name: file.name, table_checksum });
             }
@@ -111,6 +128,51 @@ impl DiskStore {
         Ok(Staged { record: record_of(name, Serial::default(), None), hold: None, file: None })
     }
 
+    /// Stages the end of one version of a block, unless that is no longer current. It needs no turn:
+    /// the tombstone has the put's own version, so it cannot hide a put that is under way.
+    ///
+    /// With a `right` it asks no shard for space, so compaction itself may call it.
+    pub(super) async fn stage_burial<'a>(
+        &self,
+        id: &'a str,
+        version: Serial,
+        right: Option<Right>,
+    ) -> Result<Option<Staged<'a>>> {
+        let mut record = Record { id, namespace: Namespace::User, version, put: None };
+        if !self.site.is_persistent() {
+            if self.is_about_current(&record) {
+                self.vacate_sparks_path(Name { namespace: record.namespace, id }).await?;
+            }
+            return Ok(Some(Staged { record, hold: None, file: None }));
+        }
+        let lane = match right {
+            Some(right) => self.lane_with_room(&record, right).await?,
+            None => self.find_room(&record).await?,
+        };
+        if !self.is_about_current(&record) {
+            return Ok(None);
+        }
+        let hold = Hold::for_staging(lane.push(&mut record, |_, _| ()));
+        self.changed.notify_one();
+        Ok(Some(Staged { record, hold: Some(hold), file: None }))
+    }
+
+    /// Makes a burial visible if it is `wanted`, and says whether it took the block.
+    pub(super) fn apply_burial(&self, burial: Staged<'_>, wanted: bool) -> bool {
+        if wanted && self.is_about_current(&burial.record) {
+            return self.apply(burial);
+        }
+        if let Some(hold) = &burial.hold {
+            hold.segment.note_tombstone(burial.record.version, burial.record.footprint());
+        }
+        false
+    }
+
+    fn is_about_current(&self, record: &Record<'_>) -> bool {
+        let name = Name { namespace: record.namespace, id: record.id };
+        self.locate(name).is_some_and(|location| location.version() == record.version)
+    }
+
     /// Fails if the block that is there for `id` cannot be promised to survive: its directory has
     /// failed.
     pub fn check_sound(&self, id: &BlockId) -> Result<()> {
@@ -129,7 +191,10 @@ impl DiskStore {
         let record = staged.record;
         let replaced = self.enter(&record, staged.hold.take().as_ref().map(|hold| &*hold.segment));
         let mut files = self.files.borrow_mut();
-        files.extend(staged.file.take().map(|file| (record.version, Rc::new(file))));
+        if let Some(file) = staged.file.take() {
+            files.insert(record.version, Rc::new(file));
+            self.mind_headroom();
+        }
         if let Some(file) = replaced.and_then(|old| files.remove(&old.version())) {
             file.doomed.set(true);
         }
@@ -145,7 +210,7 @@ impl DiskStore {
     ) -> Option<Location> {
         let (key, mut index) = (Key::new(record.namespace, record.id), self.index.borrow_mut());
         let is_users = record.namespace == Namespace::User;
-        let old = match (&record.put, segment) {
+        let (position, old) = match (&record.put, segment) {
             (Some(put), Some(segment)) => {
                 segment.live_bytes.update(|bytes| bytes + record.footprint());
                 if is_users {
@@ -157,11 +222,23 @@ impl DiskStore {
             _ => {
                 segment
                     .inspect(|segment| segment.note_tombstone(record.version, record.footprint()));
-                index.remove(&key)
+                index.remove(&key).map(|(position, old)| (position, Some(old)))?
             }
-        }?;
+        };
+        if old.is_some_and(|old| old.expires()) {
+            self.expiries.borrow_mut().remove(position);
+        }
+        if let Some(expiry) = record.put.and_then(|put| put.expires_at).filter(|_| is_users) {
+            self.expiries.borrow_mut().insert(position, expiry);
+        }
+        self.hand.note_change(&self.site, record, old.map(|old| (old.version(), old.layout())));
+        let old = old?;
+        if record.put.is_some() && old.is_used() {
+            // A block that is moved or replaced stays as hot as it was.
+            index.set_at(position, |location| _ = location.set_used(true));
+        }
         let (segment, footprint) =
-            (self.site.segment(old.segment), footprint(record.id, old.layout()));
+            (self.site.segment(old.segment), footprint(record.id, old.layout(), old.expires()));
         segment.live_bytes.update(|bytes| bytes - footprint);
         segment.note_dead(old.version());
         if is_users {
@@ -249,7 +326,8 @@ fn record_of(name: Name<'_>, version: Serial, put: Option<Put>) -> Record<'_> {
 }
 
 /// A put's header before it has a place and checksums.
-fn draft(size: u64, level: StorageLevel, metadata: &[u8], file: Option<Serial>) -> Put {
+fn draft(size: u64, attributes: Attributes<'_>, file: Option<Serial>) -> Put {
+    let Attributes { level, metadata, expires_at } = attributes;
     let file = file.map(|name| FileRef { name, table_checksum: 0 });
     Put {
         offset: 0,
@@ -258,6 +336,6 @@ fn draft(size: u64, level: StorageLevel, metadata: &[u8], file: Option<Serial>) 
         checksum: 0,
         level,
         file,
-        expires_at: None,
+        expires_at,
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, OnceLock, mpsc as std_mpsc};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 
 use futures_util::future::LocalBoxFuture;
 use tokio::runtime;
@@ -11,16 +12,21 @@ use tokio::task::spawn_local;
 use tracing::Instrument;
 
 use super::config::IoMode;
-use super::host;
 use super::plan::Plan;
+#[cfg(feature = "metrics")]
+use super::publisher::Publisher;
+use super::{host, stats_socket};
 use crate::disk::Durability;
-use crate::io::{Claim, Root, Runtime, Tenure};
+use crate::io::{Claim, Root, Runtime};
 use crate::offload::{become_shard_thread, on_shard_thread};
 use crate::shard::{self, Cluster, Seat, shard_panicked};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Callers' tasks that wait to be started on one shard.
 const TASK_QUEUE: usize = 64;
+
+/// A lock that is waited for is tried this often. The kernel offers no wait that can be given up.
+const LOCK_RETRY: Duration = Duration::from_millis(20);
 
 /// Makes a caller's task, on the thread that will run it.
 pub(super) type MakeTask = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
@@ -110,20 +116,19 @@ fn supervise(
     assignments: Vec<Assignment>,
     started: impl FnOnce(),
 ) -> Result<()> {
-    let tenure = match plan.settings.disk {
-        disk if disk.durability == Durability::Scratch => Tenure::Scratch,
-        disk if disk.create_if_missing => Tenure::OpenOrCreate,
-        _ => Tenure::OpenExisting,
-    };
-    let mut claim = Claim::take(&plan.dirs, tenure, plan.direct_io)?;
+    let mut claim = wait_for_claim(plan, cluster)?;
     let roots = claim.roots().to_vec();
     let outcome = thread::scope(|scope| {
         let (report_start, starts) = std_mpsc::channel();
+        // Nothing is sent: the channel closes when the last shard ends.
+        let (alive, _running) = std_mpsc::channel::<()>();
         let spawn = |assignment: Assignment| {
             let (index, report_start, roots) =
                 (assignment.index, report_start.clone(), roots.clone());
             let started = move || report_start.send(()).unwrap_or_default();
+            let alive = alive.clone();
             let main = move || {
+                let _alive = alive;
                 run_shard(assignment, plan.io, cluster, roots, started)
                     .inspect_err(|error| cluster.bury(index, error.clone()))
             };
@@ -133,12 +138,16 @@ fn supervise(
                 .map_err(cannot_spawn)
         };
         let shards: Vec<_> = assignments.into_iter().map(spawn).collect();
-        drop(report_start);
+        drop((report_start, alive));
         // Each shard drops its sender when it has started or failed.
         if starts.iter().count() == shards.len() {
             claim.confirm();
             tracing::info!(shards = shards.len(), dirs = ?plan.dirs, "the engine has opened");
+            #[cfg(feature = "metrics")]
+            let publisher = plan.metrics.as_ref().map(|name| Publisher::start(name, cluster));
             started();
+            #[cfg(feature = "metrics")]
+            publisher.into_iter().for_each(|publisher| publisher.run(&_running));
         } else {
             cluster.close();
         }
@@ -149,6 +158,23 @@ fn supervise(
     let released = claim.release();
     tracing::info!("the engine has stopped");
     outcome.and(released)
+}
+
+fn wait_for_claim(plan: &Plan, cluster: &Cluster) -> Result<Claim> {
+    let (began, mut has_told) = (Instant::now(), false);
+    loop {
+        let in_use = match Claim::take(&plan.dirs, plan.tenure(), plan.direct_io) {
+            Err(error) if error.kind() == ErrorKind::InUse && !plan.lock_timeout.is_zero() => error,
+            outcome => return outcome,
+        };
+        if began.elapsed() >= plan.lock_timeout || cluster.is_closing() {
+            return Err(in_use.caused_by(format!("it did not stop within {:?}", plan.lock_timeout)));
+        }
+        if !std::mem::replace(&mut has_told, true) {
+            tracing::info!(path = ?in_use.path(), "waiting for another engine to stop");
+        }
+        thread::sleep(LOCK_RETRY);
+    }
 }
 
 fn run_shard(
@@ -181,6 +207,11 @@ fn run_shard(
                 spawn_local(make());
             }
         });
+        if index == 0 && cluster.settings().disk.durability != Durability::Scratch {
+            for root in &roots {
+                spawn_local(stats_socket::serve(root.path.clone(), cluster.clone()));
+            }
+        }
         let clock = Runtime::clock();
         let life = shard::run(cluster.clone(), seat, roots, io, &clock, started);
         // The shard shares out its own time. tokio's budget would only stall its channels.
@@ -188,6 +219,6 @@ fn run_shard(
     })
 }
 
-fn cannot_spawn(cause: std::io::Error) -> Error {
+pub(super) fn cannot_spawn(cause: std::io::Error) -> Error {
     Error::io("start a thread", cause)
 }

@@ -4,9 +4,10 @@ use futures_util::{StreamExt, stream};
 use tracing::{Instrument, debug_span};
 
 use super::Engine;
+use super::stats::merge;
 use crate::shard::{Request, Weight};
-use crate::stats::{DirStats, DiskUsage, Finding, IoPath};
-use crate::{Error, Result, Stats};
+use crate::stats::Finding;
+use crate::{Error, Result};
 
 /// Blocks checked at once: enough to keep a device's queue full.
 const VERIFY_DEPTH: usize = 64;
@@ -94,41 +95,4 @@ impl Engine {
         report.findings = merge(self.ask_all(|reply| Request::Audit { repair, reply }).await?);
         Ok(report)
     }
-
-    /// Usage and counters for the engine, each shard and each directory.
-    pub async fn stats(&self) -> Result<Stats> {
-        let reports = self.ask_all(|reply| Request::Stats { reply }).await?;
-        let (cluster, store) = (self.cluster(), self.cluster().opened());
-        let dirs = cluster.roots().iter().enumerate().map(|(dir, root)| DirStats {
-            path: root.path.clone(),
-            direct_io: root.direct_io,
-            usage: reports
-                .iter()
-                .map(|it| it.stats.dirs[dir])
-                .fold(DiskUsage::default(), DiskUsage::plus),
-            reserve_bytes: store.map_or(0, |store| store.reserve_bytes(dir)),
-            failure: store.and_then(|store| store.failure(dir)).map(Error::to_string),
-        });
-        let all_rings = reports.iter().all(|report| report.seat.io == IoPath::Uring);
-        Ok(Stats {
-            io: if all_rings { IoPath::Uring } else { IoPath::Blocking },
-            io_fallback: reports.iter().find_map(|report| report.seat.io_fallback.clone()),
-            memory_budget: cluster.settings().memory_budget,
-            memory_used: cluster.memory_used(),
-            memory_hits: cluster.memory_hits(),
-            disk_quota: cluster.settings().disk.quota,
-            disk_used: store.map_or(0, |store| store.used_bytes()),
-            dirs: dirs.collect(),
-            findings: merge(reports.iter().map(|report| report.findings.clone())),
-            shards: reports.into_iter().map(|report| report.stats).collect(),
-        })
-    }
-}
-
-/// Shards that share a file report the same findings about it.
-fn merge(per_shard: impl IntoIterator<Item = Vec<Finding>>) -> Vec<Finding> {
-    let mut findings: Vec<_> = per_shard.into_iter().flatten().collect();
-    findings.sort_by(|a, b| (&a.path, &a.detail).cmp(&(&b.path, &b.detail)));
-    findings.dedup();
-    findings
 }

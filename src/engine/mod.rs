@@ -8,8 +8,11 @@ mod config_serde;
 mod flights;
 mod host;
 mod launcher;
+mod lost_dirs;
 mod maintenance;
 mod plan;
+#[cfg(feature = "metrics")]
+mod publisher;
 mod put;
 mod reader;
 mod removal;
@@ -17,6 +20,8 @@ mod shard_task;
 #[cfg(test)]
 pub(crate) mod simulation;
 mod state;
+mod stats;
+mod stats_socket;
 mod writer;
 
 use std::any::Any;
@@ -33,7 +38,6 @@ use self::flights::Flights;
 use self::host::Host;
 use self::launcher::Threads;
 pub use self::maintenance::Verification;
-use self::plan::Plan;
 pub use self::put::PendingPut;
 pub use self::reader::BlockReader;
 pub use self::shard_task::ShardTask;
@@ -85,10 +89,11 @@ impl Drop for Shared {
 impl Engine {
     /// Starts the shards, and creates the store or recovers it.
     pub async fn open(config: Config) -> Result<Self> {
-        let plan = Plan::new(config, &Host::inspect())?;
+        let (plan, lost_dirs) = lost_dirs::plan_around(config, &Host::inspect()).await?;
         let random = || uuid::Uuid::new_v4().as_u128();
         let mut cluster = Cluster::new(plan.settings, random(), random());
         cluster.retired = plan.retired.clone();
+        cluster.lost_dirs = lost_dirs;
         let cluster = Arc::new(cluster);
         let (threads, started) = launcher::launch(plan, &cluster)?;
         // The handle exists from here on, so dropping this future stops the threads.

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::config::{Config, IoMode, Pinning, SyncMode};
 use super::host::Host;
 use crate::disk::{DiskSettings, Durability, Placement};
-use crate::io::outside;
+use crate::io::{Tenure, outside};
 use crate::limits::{MAX_DIRS, MAX_SHARDS, MIN_MEMORY_BYTES};
 use crate::shard::ShardSettings;
 use crate::{Error, Result};
@@ -24,6 +25,9 @@ pub(super) struct Plan {
     pub cpus: Vec<Option<usize>>,
     pub io: IoMode,
     pub direct_io: bool,
+    pub lock_timeout: Duration,
+    #[cfg(feature = "metrics")]
+    pub metrics: Option<String>,
     pub settings: ShardSettings,
 }
 
@@ -84,9 +88,15 @@ impl Plan {
             durability,
             create_if_missing: config.create_if_missing,
             placement: Placement { dirs: config.dirs.len(), sub_dirs, shards },
-            pack_below: config.pack_below,
+            // A larger block would make a larger segment, and the reserve grows to match for good.
+            pack_below: config.pack_below.min(if config.cache {
+                segment_size / 2
+            } else {
+                u64::MAX
+            }),
             segment_size,
             quota: config.disk_quota,
+            is_cache: config.cache,
             // A quarter of the limit leaves the rest to the program that embeds us.
             descriptors: (host.descriptors / 4 / shards as u64).clamp(8, 1 << 16) as usize,
         };
@@ -96,8 +106,19 @@ impl Plan {
             cpus,
             io: config.io,
             direct_io: config.direct_io,
+            lock_timeout: config.lock_timeout.unwrap_or_default(),
+            #[cfg(feature = "metrics")]
+            metrics: config.metrics,
             settings: ShardSettings { memory_budget, max_get_size: config.max_get_size, disk },
         })
+    }
+
+    pub fn tenure(&self) -> Tenure {
+        match self.settings.disk {
+            disk if disk.durability == Durability::Scratch => Tenure::Scratch,
+            disk if disk.create_if_missing => Tenure::OpenOrCreate,
+            _ => Tenure::OpenExisting,
+        }
     }
 }
 

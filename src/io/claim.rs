@@ -10,7 +10,7 @@ use crate::arena::{PAGE, Piece};
 use crate::{Error, ErrorKind, Result};
 
 /// A persistent store's folder, inside each configured directory.
-const STORE_FOLDER: &str = "blockyard-store";
+pub(crate) const STORE_FOLDER: &str = "blockyard-store";
 
 /// The folder that holds a store's files in one local directory.
 #[derive(Clone)]
@@ -63,6 +63,14 @@ impl Claim {
             root.direct_io = direct_io && supported;
         }
         Ok(claim)
+    }
+
+    /// Why `dir` cannot hold a part of a store, if the fault is its own. It leaves nothing behind.
+    pub fn fault_of(dir: &Path, tenure: Tenure) -> Option<Error> {
+        let error = Self::take(&[dir.to_owned()], tenure, false).err()?;
+        let code = error.io_error().and_then(io::Error::raw_os_error);
+        let is_ours = matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM));
+        (error.path().is_some() && error.kind() != ErrorKind::InUse && !is_ours).then_some(error)
     }
 
     pub fn roots(&self) -> &[Root] {
@@ -180,7 +188,7 @@ fn probe_direct_io(folder: &Path) -> io::Result<bool> {
     let _ = fs::remove_file(&path);
     match written {
         // tmpfs takes the flag, but has no device to reach.
-        Ok(()) => Ok(rustix::fs::statfs(folder)?.f_type != libc::TMPFS_MAGIC as _),
+        Ok(()) => Ok(rustix::fs::statfs(folder)?.f_type != libc::TMPFS_MAGIC as rustix::fs::FsWord),
         Err(cause) => match cause.raw_os_error() {
             // A full disk must still open, to serve reads.
             Some(libc::EINVAL | libc::EOPNOTSUPP | libc::ENOSPC | libc::EDQUOT) => Ok(false),

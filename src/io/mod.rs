@@ -29,7 +29,7 @@ use futures_util::future::LocalBoxFuture;
 use slab::Slab;
 
 pub(crate) use self::buffers::Buffers;
-pub(crate) use self::claim::{Claim, Root, Tenure};
+pub(crate) use self::claim::{Claim, Root, STORE_FOLDER, Tenure};
 use self::op::{Backend, Completion, Op, Outcome};
 pub(crate) use self::op::{File, OpenMode};
 pub(crate) use self::runtime::Runtime;

@@ -1,8 +1,9 @@
 //! A block in memory, and the reservation that it is made from.
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use bytes::Buf;
 
@@ -16,14 +17,23 @@ use crate::{BlockId, MemoryMode, StorageLevel};
 /// What an entry and its places in the index and the recency order take on the heap.
 const ENTRY_OVERHEAD: usize = 256;
 
+/// What a place in the order of expiry takes.
+const EXPIRY_OVERHEAD: usize = 64;
+
+/// Set in the stamp of the last use by a read.
+const READ: u64 = 1;
+
 /// Immutable once installed, so readers on any thread share it.
 pub(crate) struct Entry {
     id: BlockId,
     hash: u64,
     len: usize,
     last_used: AtomicU64,
-    /// Only the owner uses this.
+    expires_at: Option<NonZeroU64>,
+    /// Only the owner uses these two.
     slot: AtomicUsize,
+    pub(super) is_on_disk: AtomicBool,
+    shard: u16,
     level: StorageLevel,
     metadata: Box<[u8]>,
     payload: Payload,
@@ -83,22 +93,27 @@ pub(crate) struct Label<'a> {
     pub hash: u64,
     pub level: StorageLevel,
     pub metadata: &'a [u8],
+    pub expires_at: Option<u64>,
 }
 
 impl Label<'_> {
     pub fn overhead(&self) -> usize {
-        ENTRY_OVERHEAD + self.id.heap_bytes() + self.metadata.len()
+        let expiry = if self.expires_at.is_some() { EXPIRY_OVERHEAD } else { 0 };
+        ENTRY_OVERHEAD + expiry + self.id.heap_bytes() + self.metadata.len()
     }
 }
 
 impl Entry {
-    pub(super) fn new(label: Label<'_>, contents: Contents, slot: usize) -> Self {
+    pub(super) fn new(label: Label<'_>, contents: Contents, shard: usize, slot: usize) -> Self {
         Self {
             id: label.id.clone(),
             hash: label.hash,
             len: contents.payload.len(),
             last_used: AtomicU64::new(stamp::now()),
+            expires_at: label.expires_at.map(|at| NonZeroU64::new(at).unwrap_or(NonZeroU64::MIN)),
             slot: slot.into(),
+            is_on_disk: false.into(),
+            shard: shard as u16,
             level: label.level,
             metadata: label.metadata.into(),
             payload: contents.payload,
@@ -107,7 +122,23 @@ impl Entry {
     }
 
     pub fn label(&self) -> Label<'_> {
-        Label { id: &self.id, hash: self.hash, level: self.level, metadata: &self.metadata }
+        Label {
+            id: &self.id,
+            hash: self.hash,
+            level: self.level,
+            metadata: &self.metadata,
+            expires_at: self.expires_at(),
+        }
+    }
+
+    #[inline]
+    pub fn expires_at(&self) -> Option<u64> {
+        self.expires_at.map(NonZeroU64::get)
+    }
+
+    #[inline]
+    pub fn shard(&self) -> usize {
+        self.shard.into()
     }
 
     #[inline]
@@ -156,7 +187,12 @@ impl Entry {
     /// Records a use. The owner sorts out the order when it next evicts.
     #[inline]
     pub fn touch(&self) {
-        self.last_used.store(stamp::now(), Relaxed);
+        self.last_used.store(stamp::now() | READ, Relaxed);
+    }
+
+    /// Whether it has been read since this was last asked.
+    pub fn take_was_read(&self) -> bool {
+        self.last_used.fetch_and(!READ, Relaxed) & READ != 0
     }
 
     pub(super) fn slot(&self) -> usize {

@@ -7,7 +7,7 @@ use std::sync::PoisonError;
 
 use hashbrown::HashTable;
 
-use crate::sync::{Arc, AtomicU32, AtomicU64, Ordering, RwLock};
+use crate::sync::{Arc, AtomicU32, Ordering, RwLock};
 
 /// The references to an entry that nobody is reading: this index's and its owner's.
 const UNPINNED_REFERENCES: usize = 2;
@@ -28,7 +28,6 @@ pub(crate) struct HitIndex<T> {
 #[repr(align(64))]
 struct Stripe<T> {
     table: RwLock<HashTable<Arc<T>>>,
-    hits: AtomicU64,
     /// Puts that were accepted without waiting, and that the table does not show yet.
     unsettled: AtomicU32,
 }
@@ -39,11 +38,8 @@ pub(crate) fn is_pinned<T>(entry: &Arc<T>) -> bool {
 
 impl<T: Named> HitIndex<T> {
     pub fn new(stripes: usize) -> Self {
-        let stripe = |_| Stripe {
-            table: RwLock::new(HashTable::new()),
-            hits: AtomicU64::new(0),
-            unsettled: AtomicU32::new(0),
-        };
+        let stripe =
+            |_| Stripe { table: RwLock::new(HashTable::new()), unsettled: AtomicU32::new(0) };
         Self { stripes: (0..stripes.next_power_of_two()).map(stripe).collect() }
     }
 
@@ -54,17 +50,10 @@ impl<T: Named> HitIndex<T> {
         table.find(hash, |entry| entry.name() == name).map(look)
     }
 
-    /// Finds and pins an entry, and counts the hit.
-    #[inline]
-    pub fn pin(&self, hash: u64, name: &str) -> Option<Arc<T>> {
-        self.pin_if(hash, name, |_| true)
-    }
-
+    /// Finds an entry, and pins it if it is `wanted`.
     #[inline]
     pub fn pin_if(&self, hash: u64, name: &str, wanted: impl FnOnce(&T) -> bool) -> Option<Arc<T>> {
-        let entry = self.inspect(hash, name, |entry| wanted(entry).then(|| entry.clone()))??;
-        self.stripe(hash).hits.fetch_add(1, Ordering::Relaxed);
-        Some(entry)
+        self.inspect(hash, name, |entry| wanted(entry).then(|| entry.clone()))?
     }
 
     /// Adds `entry`, and returns the one with its name that it replaced.
@@ -106,10 +95,6 @@ impl<T: Named> HitIndex<T> {
 
     pub fn settle(&self, hash: u64) {
         self.stripe(hash).unsettled.fetch_sub(1, Ordering::Release);
-    }
-
-    pub fn hits(&self) -> u64 {
-        self.stripes.iter().map(|stripe| stripe.hits.load(Ordering::Relaxed)).sum()
     }
 
     #[inline]

@@ -2,6 +2,7 @@
 
 mod entry;
 mod heap;
+mod hit_counts;
 mod hit_index;
 mod ledger;
 mod stamp;
@@ -9,11 +10,13 @@ mod values;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use slab::Slab;
 
 pub(crate) use self::entry::{Contents, Entry, Label, Payload, Reservation};
+pub(crate) use self::hit_counts::HitCounts;
 pub(crate) use self::hit_index::HitIndex;
 use self::hit_index::is_pinned;
 pub(crate) use self::ledger::{Charge, Ledger};
@@ -63,6 +66,9 @@ pub(crate) struct MemoryStore {
     /// Each resident's last use as of when it was queued, and its slot.
     recency: BTreeSet<(u64, usize)>,
     partitions_by_rdd: BTreeMap<u32, usize>,
+    expiries: BTreeSet<(u64, BlockId)>,
+    /// The residents that are on disk too.
+    on_disk: usize,
     /// Warm memory beyond [`WARM_BYTES`], as the ledger knows it.
     spare_bytes: u64,
     /// The least of that since the last [`release_idle`](Self::release_idle).
@@ -102,6 +108,8 @@ impl MemoryStore {
             peak_len: 0,
             recency: BTreeSet::new(),
             partitions_by_rdd: BTreeMap::new(),
+            expiries: BTreeSet::new(),
+            on_disk: 0,
             spare_bytes: 0,
             idle_bytes: 0,
             payload_bytes: 0,
@@ -115,6 +123,27 @@ impl MemoryStore {
         self.residents.len()
     }
 
+    /// The number of blocks that are nowhere else.
+    pub fn only_copies(&self) -> usize {
+        self.len() - self.on_disk
+    }
+
+    /// Notes whether a resident is on disk too. A new one is not.
+    pub fn set_on_disk(&mut self, entry: &Entry, is_on_disk: bool) {
+        self.on_disk += usize::from(is_on_disk);
+        self.on_disk -= usize::from(entry.is_on_disk.swap(is_on_disk, Relaxed));
+    }
+
+    #[inline]
+    pub fn next_expiry(&self) -> Option<u64> {
+        self.expiries.first().map(|(expiry, _)| *expiry)
+    }
+
+    /// The block that expires first, if it has by `now`.
+    pub fn first_expired(&self, now: u64) -> Option<BlockId> {
+        self.expiries.first().filter(|(expiry, _)| *expiry <= now).map(|(_, id)| id.clone())
+    }
+
     pub fn payload_bytes(&self) -> u64 {
         self.payload_bytes
     }
@@ -123,8 +152,8 @@ impl MemoryStore {
         self.on_heap_bytes
     }
 
-    pub fn ids(&self) -> impl Iterator<Item = &BlockId> {
-        self.residents.iter().map(|(_, resident)| resident.entry.label().id)
+    pub fn labels(&self) -> impl Iterator<Item = Label<'_>> {
+        self.residents.iter().map(|(_, resident)| resident.entry.label())
     }
 
     pub fn has_retired(&self) -> bool {
@@ -186,7 +215,7 @@ impl MemoryStore {
     /// Makes `contents` the block `label.id`, in one step for readers.
     pub fn commit(&mut self, label: Label<'_>, contents: Contents) -> Arc<Entry> {
         let slot = self.residents.vacant_key();
-        let entry = Arc::new(Entry::new(label, contents, slot));
+        let entry = Arc::new(Entry::new(label, contents, self.shard, slot));
         let (queued_at, rdd) = (entry.last_used(), label.id.rdd());
         self.residents.insert(Resident { entry: entry.clone(), queued_at, rdd });
         self.recency.insert((queued_at, slot));
@@ -199,6 +228,7 @@ impl MemoryStore {
         if let Some(replaced) = self.index.insert(entry.clone()) {
             self.forget(replaced.slot());
         }
+        self.expiries.extend(entry.expires_at().map(|expiry| (expiry, label.id.clone())));
         self.peak_len = self.peak_len.max(self.len());
         self.publish();
         entry
@@ -313,6 +343,10 @@ impl MemoryStore {
                 self.partitions_by_rdd.remove(&rdd);
             }
         }
+        if let Some(expiry) = entry.expires_at() {
+            self.expiries.remove(&(expiry, entry.label().id.clone()));
+        }
+        self.set_on_disk(&entry, false);
         self.payload_bytes -= entry.len() as u64;
         self.on_heap_bytes -= heap_len(&entry);
         self.footprint_bytes -= entry.footprint();

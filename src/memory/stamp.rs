@@ -2,16 +2,21 @@
 
 #![allow(unsafe_code)]
 
-/// A number that grows with time. Skew between cores can only blur the order of eviction.
-#[cfg(all(target_arch = "x86_64", not(test)))]
+/// An even number that grows with time. Skew between cores can only blur the order of eviction.
 #[inline]
 pub(super) fn now() -> u64 {
+    ticks() << 1
+}
+
+#[cfg(all(target_arch = "x86_64", not(test)))]
+#[inline]
+fn ticks() -> u64 {
     // SAFETY: every x86-64 processor has this instruction, and it touches no memory.
     unsafe { std::arch::x86_64::_rdtsc() }
 }
 
 #[cfg(not(any(target_arch = "x86_64", test)))]
-pub(super) fn now() -> u64 {
+fn ticks() -> u64 {
     use std::sync::LazyLock;
     use std::time::Instant;
 
@@ -21,7 +26,7 @@ pub(super) fn now() -> u64 {
 
 /// A simulation must evict the same blocks whenever it is replayed.
 #[cfg(test)]
-pub(super) fn now() -> u64 {
+fn ticks() -> u64 {
     use std::sync::atomic::{AtomicU64, Ordering};
 
     static NEXT: AtomicU64 = AtomicU64::new(1);

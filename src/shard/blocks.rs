@@ -4,15 +4,17 @@
 //! step, with no await between.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::{Buf, Bytes};
 
 use super::Shard;
 use super::request::{Extent, Put, Target, WhenPresent};
 use super::room::Need;
-use crate::disk::{Found, Serial, Staged};
+use crate::disk::{Attributes, Copies, Found, Serial, Staged};
+use crate::expiry::system_time;
 use crate::memory::{Contents, Demand, Entry, Label, Reservation};
-use crate::{Block, BlockId, BlockStatus, Error, ErrorKind, Result, StorageLevel};
+use crate::{Block, BlockStatus, Error, ErrorKind, Result, StorageLevel};
 
 /// Where a read found its block.
 pub(super) enum Source {
@@ -21,13 +23,40 @@ pub(super) enum Source {
 }
 
 impl Put {
-    pub fn label(&self) -> Label<'_> {
-        let Target { id, hash } = &self.target;
-        Label { id, hash: *hash, level: self.options.level, metadata: &self.options.metadata }
+    /// What its block takes of the budget, beside the payload.
+    pub fn overhead(&self) -> usize {
+        self.label(self.options.ttl.map(|_| u64::MAX)).overhead()
+    }
+
+    fn label(&self, expires_at: Option<u64>) -> Label<'_> {
+        let (Target { id, hash }, options) = (&self.target, &self.options);
+        Label { id, hash: *hash, level: options.level, metadata: &options.metadata, expires_at }
+    }
+}
+
+/// What the disk keeps of a label.
+pub(super) fn attributes(label: Label<'_>) -> Attributes<'_> {
+    Attributes { level: label.level, metadata: label.metadata, expires_at: label.expires_at }
+}
+
+impl Copies for Shard {
+    fn was_read(&self, id: &str) -> bool {
+        let hash = self.cluster.hash(id);
+        self.cluster.hits.inspect(hash, id, |entry| entry.take_was_read()).unwrap_or(false)
+    }
+
+    fn discard(&self, id: &str) {
+        self.remove_from_memory(self.cluster.hash(id), id);
     }
 }
 
 impl Shard {
+    /// The label of a block that is stored now.
+    pub(super) fn label<'a>(&self, put: &'a Put) -> Label<'a> {
+        let ttl = put.options.ttl.filter(|_| put.target.id.kind().is_disposable());
+        put.label(ttl.map(|ttl| self.cluster.calendar.after(ttl)))
+    }
+
     pub(super) async fn get(&self, target: &Target, extent: Extent) -> Result<Option<Block>> {
         match self.look_up(target).await {
             None => Ok(None),
@@ -54,7 +83,7 @@ impl Shard {
     }
 
     pub(super) fn find_on_disk(&self, target: &Target) -> Option<Found> {
-        let found = self.disk.find(&target.id);
+        let found = self.disk.look_up(&target.id);
         self.count(|stats| if found.is_some() { stats.disk_hits += 1 } else { stats.misses += 1 });
         found
     }
@@ -67,19 +96,28 @@ impl Shard {
         range: std::ops::Range<u64>,
     ) -> Result<Block> {
         let promotes = found.level().uses_memory() && range == (0..found.size());
+        let began = self.round_began.get();
         let block = Block::from_disk(self.disk.read(&found, range).await?);
+        self.time_read(&found, began);
         let (level, version) = (found.level(), found.version());
         // Making room may wait for a spill, and that for the compaction which `found` holds up.
         drop(found);
         if promotes {
+            let (id, expires_at) = (&target.id, self.disk.expiry_of(&target.id));
             let label =
-                Label { id: &target.id, hash: target.hash, level, metadata: block.metadata() };
+                Label { id, hash: target.hash, level, metadata: block.metadata(), expires_at };
             if let Some(entry) = Box::pin(self.cache(label, version, block.clone())).await {
                 self.count(|stats| stats.promotions += 1);
                 return Ok(Block::in_memory(entry));
             }
         }
         Ok(block)
+    }
+
+    /// A read ends in a round of its own, so this needs no look at the clock.
+    #[inline]
+    pub(super) fn time_read(&self, found: &Found, began: Instant) {
+        self.disk.time_read(found, self.round_began.get() - began);
     }
 
     /// Copies a block that is on disk into memory, if it fits and is still that version.
@@ -98,7 +136,9 @@ impl Shard {
             .ok()??;
         let _busy = self.unfinished.begin();
         room.fill(data).await;
-        is_wanted().then(|| self.memory.borrow_mut().commit(label, room.into()))
+        let entry = is_wanted().then(|| self.memory.borrow_mut().commit(label, room.into()))?;
+        self.memory.borrow_mut().set_on_disk(&entry, true);
+        Some(entry)
     }
 
     pub(super) async fn put(&self, put: &Put, data: Bytes) -> Result<bool> {
@@ -106,7 +146,7 @@ impl Shard {
         if self.loses(put)? {
             return Ok(false);
         }
-        let label = put.label();
+        let label = self.label(put);
         if self.cluster.settings().starts_in_memory(label.level) {
             let demand = Demand::for_block(label, data.len());
             if let Some(mut room) = self.reserve_for(label.level, demand, Some(label.hash)).await? {
@@ -115,7 +155,7 @@ impl Shard {
                 return self.commit_to_memory(label, room.into()).await.map(|()| true);
             }
         }
-        let staged = self.disk.stage_put(label.id, label.level, label.metadata, &data[..]).await?;
+        let staged = self.disk.stage_put(label.id, attributes(label), &data[..]).await?;
         self.commit_to_disk(label, staged);
         if label.level.uses_memory()
             && self.disk.is_persistent()
@@ -203,27 +243,23 @@ impl Shard {
         outcome
     }
 
-    pub(super) fn only_in_memory(&self) -> Vec<BlockId> {
-        let memory = self.memory.borrow();
-        memory.ids().filter(|id| self.disk.version_of(id).is_none()).cloned().collect()
-    }
-
-    fn describe(&self, target: &Target) -> Option<BlockStatus> {
-        let describe = |entry: &Arc<Entry>| (entry.len() as u64, entry.label().level);
+    /// `None` also for a block that has expired, and has not been reclaimed yet.
+    pub(super) fn describe(&self, target: &Target) -> Option<BlockStatus> {
+        let describe = |it: &Arc<Entry>| (it.len() as u64, it.label().level, it.expires_at());
         let in_memory = self.cluster.hits.inspect(target.hash, target.id.as_str(), describe);
-        let on_disk = self.disk.size_and_level(&target.id);
-        let (size, level) = on_disk.or(in_memory)?;
-        Some(BlockStatus {
+        let on_disk = self.disk.describe(&target.id);
+        let (size, level, expires_at) = on_disk.or(in_memory)?;
+        (!self.cluster.calendar.has_passed(expires_at)).then(|| BlockStatus {
             size,
             level,
             in_memory: in_memory.is_some(),
             on_disk: on_disk.is_some(),
-            expires_at: None,
+            expires_at: expires_at.map(system_time),
         })
     }
 
-    pub(super) fn remove_from_memory(&self, hash: u64, id: &BlockId) -> bool {
+    pub(super) fn remove_from_memory(&self, hash: u64, id: impl AsRef<str>) -> bool {
         let mut memory = self.memory.borrow_mut();
-        memory.slot_of(hash, id.as_str()).map(|slot| memory.remove(slot)).is_some()
+        memory.slot_of(hash, id.as_ref()).map(|slot| memory.remove(slot)).is_some()
     }
 }

@@ -1,16 +1,19 @@
 //! What an engine's shards and callers share: routing, the memory index and the budget.
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError};
 
 use tokio::sync::{Mutex, OnceCell};
 
 use super::ShardSettings;
 use super::port::Port;
+use super::report::Report;
 use super::request::{Extent, Target};
 use crate::disk::Store;
+use crate::expiry::Calendar;
 use crate::io::Root;
-use crate::memory::{Entry, HitIndex, Ledger};
+use crate::memory::{Entry, HitCounts, HitIndex, Ledger};
+use crate::stats::Finding;
 use crate::{Block, BlockId, Error, Result};
 
 /// Enough that two threads seldom meet on one, few enough to stay in a core's cache.
@@ -22,8 +25,14 @@ pub(crate) struct Cluster {
     pub(super) entropy: u128,
     /// Directories that the store may open without.
     pub retired: Vec<PathBuf>,
+    /// The directories that a cache was given, and could not use.
+    pub lost_dirs: Vec<Finding>,
+    pub calendar: Calendar,
     pub(super) hasher: ahash::RandomState,
     pub(super) hits: Arc<HitIndex<Entry>>,
+    pub(super) hit_counts: HitCounts,
+    /// What each shard had to report when it stopped serving.
+    last_reports: std::sync::Mutex<Vec<Option<Report>>>,
     pub ledger: Arc<Ledger>,
     /// Held while a shard gathers memory from the others. Two at once could each get half.
     pub(super) gathering: Mutex<()>,
@@ -42,8 +51,12 @@ impl Cluster {
             ports: (0..shards).map(|_| Port::new()).collect(),
             entropy,
             retired: Vec::new(),
+            lost_dirs: Vec::new(),
+            calendar: Calendar::system(),
             hasher: ahash::RandomState::with_seeds(low, high, low.rotate_left(32), !high),
             hits: Arc::new(HitIndex::new(STRIPES_PER_SHARD * shards.max(2))),
+            hit_counts: HitCounts::new(shards),
+            last_reports: Vec::from_iter((0..shards).map(|_| None)).into(),
             ledger: Ledger::new(settings.memory_budget, shards),
             gathering: Mutex::new(()),
             tracking: Arc::default(),
@@ -84,9 +97,8 @@ impl Cluster {
 
     pub fn size_in_memory(&self, name: &str) -> Option<u64> {
         let hash = self.hash(name);
-        self.hits
-            .is_settled(hash)
-            .then(|| self.hits.inspect(hash, name, |entry| entry.len() as u64))?
+        let size = |entry: &Arc<Entry>| self.is_alive(entry).then(|| entry.len() as u64);
+        self.hits.is_settled(hash).then(|| self.hits.inspect(hash, name, size))??
     }
 
     /// Sends reads of `target` to its shard, where they queue behind a put that nobody waits for.
@@ -99,6 +111,10 @@ impl Cluster {
         self.ports.iter().for_each(|port| port.close());
     }
 
+    pub fn is_closing(&self) -> bool {
+        self.ports[0].is_closing()
+    }
+
     /// Fails the callers of a shard that could not run.
     pub fn bury(&self, shard: usize, failure: Error) {
         self.ports[shard].bury(Some(failure));
@@ -108,8 +124,16 @@ impl Cluster {
         self.ledger.used()
     }
 
-    pub fn memory_hits(&self) -> u64 {
-        self.hits.hits()
+    pub(super) fn leave_report(&self, report: Report) {
+        let index = report.seat.index;
+        self.last_reports.lock().unwrap_or_else(PoisonError::into_inner)[index] = Some(report);
+    }
+
+    /// `None` if a shard has failed.
+    #[cfg(feature = "metrics")]
+    pub fn take_last_reports(&self) -> Option<Vec<Report>> {
+        let mut reports = self.last_reports.lock().unwrap_or_else(PoisonError::into_inner);
+        reports.iter_mut().map(Option::take).collect()
     }
 
     pub fn roots(&self) -> &[Root] {
@@ -118,18 +142,35 @@ impl Cluster {
 
     #[inline]
     pub(super) fn pin_hashed(&self, hash: u64, name: &str) -> Option<Arc<Entry>> {
-        self.hits.pin(hash, name).inspect(|entry| entry.touch())
+        self.use_entry(hash, name, |_| true)
     }
 
     #[inline]
     pub fn pin(&self, name: &str, wanted: impl FnOnce(&Entry) -> bool) -> Option<Arc<Entry>> {
         let hash = self.hash(name);
-        let entry = self.hits.is_settled(hash).then(|| self.hits.pin_if(hash, name, wanted))?;
-        entry.inspect(|entry| entry.touch())
+        self.hits.is_settled(hash).then(|| self.use_entry(hash, name, wanted))?
     }
 
     #[inline]
-    fn hash(&self, name: &str) -> u64 {
+    fn use_entry(
+        &self,
+        hash: u64,
+        name: &str,
+        wanted: impl FnOnce(&Entry) -> bool,
+    ) -> Option<Arc<Entry>> {
+        let entry = self.hits.pin_if(hash, name, |entry| wanted(entry) && self.is_alive(entry))?;
+        self.hit_counts.count(entry.shard());
+        entry.touch();
+        Some(entry)
+    }
+
+    #[inline]
+    pub(super) fn is_alive(&self, entry: &Entry) -> bool {
+        !self.calendar.has_passed(entry.expires_at())
+    }
+
+    #[inline]
+    pub(super) fn hash(&self, name: &str) -> u64 {
         self.hasher.hash_one(name)
     }
 

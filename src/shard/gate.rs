@@ -60,6 +60,10 @@ impl<T> Gate<T> {
         }
     }
 
+    pub fn parked(&self) -> usize {
+        self.parked.lock().unwrap_or_else(PoisonError::into_inner).1.len()
+    }
+
     /// Admits nothing more, and drops what is parked.
     pub fn close(&self) {
         self.state.fetch_or(CLOSED, Ordering::AcqRel);

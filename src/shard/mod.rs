@@ -5,9 +5,11 @@
 mod block;
 mod blocks;
 mod cluster;
+mod expiry;
 mod gate;
 mod inbox;
 mod port;
+mod report;
 mod request;
 mod room;
 mod serve;
@@ -17,12 +19,13 @@ mod streams;
 mod tiers;
 mod turns;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::Instant;
 
 use futures_util::FutureExt;
 use slab::Slab;
@@ -30,6 +33,7 @@ use slab::Slab;
 pub use self::block::{Block, BlockStatus};
 pub(crate) use self::cluster::Cluster;
 pub(crate) use self::port::{Answer, Port, Reply, Weight, shard_panicked};
+pub(crate) use self::report::Report;
 pub(crate) use self::request::{Extent, Handle, Opened, Put, Request, Target, WhenPresent};
 pub(crate) use self::room::Need;
 use self::room::Unfinished;
@@ -78,6 +82,11 @@ struct Shard {
     unfinished: Unfinished,
     held: RefCell<Slab<Held>>,
     counters: RefCell<ShardStats>,
+    /// For statistics only. One reading of the clock serves all the requests of a round.
+    round_began: Cell<Instant>,
+    /// The requests under way when this round began.
+    under_way: Cell<usize>,
+    is_expiring: Cell<bool>,
 }
 
 /// A shard's whole life: it recovers, calls `started`, and serves until the cluster is closed.
@@ -94,7 +103,9 @@ pub(crate) async fn run(
     let life = async {
         let shard = Shard::open(cluster, seat, roots, &io).await?;
         started();
-        shard.disk.run(clock, shard.serve(clock)).await
+        let outcome = shard.disk.run(clock, &shard, shard.serve(clock)).await;
+        shard.cluster.leave_report(shard.report(0));
+        outcome
     };
     let outcome = AssertUnwindSafe(drive(&port, &io, life)).catch_unwind().await;
     let outcome = outcome.unwrap_or_else(|_| Err(shard_panicked()));
@@ -138,8 +149,8 @@ impl Shard {
             Store::open(io, roots, settings, &cluster.retired, cluster.entropy).await.map(Arc::new)
         };
         let store = cluster.store.get_or_init(open_store).await.clone()?;
-        let disk =
-            DiskStore::open(index, settings, store, io.clone(), cluster.hasher.clone()).await?;
+        let (hasher, calendar) = (cluster.hasher.clone(), cluster.calendar.clone());
+        let disk = DiskStore::open(index, settings, store, io.clone(), hasher, calendar).await?;
         Ok(Self {
             index,
             seat,
@@ -150,10 +161,9 @@ impl Shard {
             unfinished: Unfinished::default(),
             held: RefCell::default(),
             counters: RefCell::default(),
+            round_began: Instant::now().into(),
+            under_way: 0.into(),
+            is_expiring: false.into(),
         })
-    }
-
-    fn count(&self, change: impl FnOnce(&mut ShardStats)) {
-        change(&mut self.counters.borrow_mut());
     }
 }

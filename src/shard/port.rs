@@ -135,6 +135,11 @@ impl Port {
         }
     }
 
+    /// The requests that wait for room.
+    pub fn waiting(&self) -> usize {
+        self.reads.parked() + self.writes.parked()
+    }
+
     /// Why a request was refused, or went unanswered.
     pub fn why_closed(&self) -> Error {
         match self.failure.get() {

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::Seat;
 use super::cluster::Unsettled;
 use super::port::{Credits, Port, Reply};
+use super::report::Report;
 use super::room::{Appeal, Need, Offer};
 use super::tiers::Tier;
 use crate::memory::{Charge, Contents, Demand, Entry, Reservation};
-use crate::stats::{Finding, ShardStats};
+use crate::stats::Finding;
 use crate::{Block, BlockId, BlockStatus, Error, ErrorKind, PutOptions, Result, StorageLevel};
 
 pub(crate) enum Request {
@@ -128,6 +128,9 @@ pub(crate) enum Request {
         reply: Reply<Report>,
     },
 
+    /// The shard's own alarm: some blocks have expired.
+    Expire,
+
     /// Another shard asks how much memory this one could give up.
     Survey {
         appeal: Appeal,
@@ -236,10 +239,4 @@ impl Drop for Handle {
     fn drop(&mut self) {
         self.port.inbox.send((Request::Release { key: self.key }, Credits::default()));
     }
-}
-
-pub(crate) struct Report {
-    pub stats: ShardStats,
-    pub seat: Seat,
-    pub findings: Vec<Finding>,
 }

@@ -2,18 +2,19 @@
 
 use std::future::poll_fn;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 
 use super::Shard;
+use super::expiry::Alarm;
 use super::port::{Credits, Reply};
-use super::request::{Report, Request, Target};
+use super::report::Timed;
+use super::request::{Request, Target};
 use crate::Result;
 use crate::io::Clock;
-use crate::stats::ShardStats;
 
 /// After finishing this much, the shard submits its I/O before it goes on.
 const ROUND_WRITE_BYTES: usize = 1 << 20;
@@ -27,12 +28,14 @@ impl Shard {
         let port = &self.cluster.ports()[self.index];
         // They are first polled in the order of arrival, which is how they queue for their turns.
         let mut tasks = FuturesUnordered::new();
-        let mut idle_timer = None;
+        let (mut idle_timer, mut alarm) = (None, Alarm::default());
         poll_fn(|cx| {
             let closing = port.is_closing();
             while let Some((request, credits)) = port.inbox.receive() {
                 tasks.push(self.handle(request, credits));
             }
+            self.round_began.set(Instant::now());
+            self.under_way.set(tasks.len());
             let mut refund = Credits::default();
             while let Poll::Ready(Some(credits)) = tasks.poll_next_unpin(cx) {
                 refund.add(credits);
@@ -43,6 +46,11 @@ impl Shard {
             }
             port.refund(refund);
             self.tidy_memory(&mut idle_timer, clock, cx);
+            if !closing && !self.is_expiring.get() && alarm.poll(self, clock, cx).is_ready() {
+                self.is_expiring.set(true);
+                tasks.push(self.handle(Request::Expire, Credits::default()));
+                cx.waker().wake_by_ref();
+            }
             if closing && tasks.is_empty() { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
@@ -73,16 +81,20 @@ impl Shard {
 
     /// Every request is a task of this future's size, so only the common ones are inline.
     async fn handle(&self, request: Request, credits: Credits) -> Credits {
+        let (timed, began) = (Timed::of(&request), self.round_began.get());
         match request {
             Request::Get { target, extent, reply } => {
-                answer_about(reply, self.get(&target, extent).await, "get", &target)
+                self.answer_about(reply, self.get(&target, extent).await, "get", &target)
             }
             Request::Put { put, data, unsettled, reply } => {
                 let stored = self.put(&put, data).await;
                 drop(unsettled);
-                answer_about(reply, stored, "put", &put.target);
+                self.answer_about(reply, stored, "put", &put.target);
             }
             other => Box::pin(self.handle_other(other)).await,
+        }
+        if let Some(timed) = timed {
+            self.time(timed, began);
         }
         if self.memory.borrow().has_retired() {
             Box::pin(self.dispose()).await;
@@ -93,100 +105,104 @@ impl Shard {
     async fn handle_other(&self, request: Request) {
         match request {
             Request::Get { .. } | Request::Put { .. } => unreachable!("these are handled inline"),
-            Request::Status { target, reply } => answer(reply, Ok(self.status(&target).await)),
+            Request::Status { target, reply } => self.answer(reply, Ok(self.status(&target).await)),
             Request::Remove { target, tier, reply } => {
                 let removed = self.remove(&target, tier).await;
                 // The caller may count on the memory being free.
                 self.dispose().await;
-                answer_about(reply, removed, "remove", &target)
+                self.answer_about(reply, removed, "remove", &target)
             }
             Request::List { prefix, tier, reply } => {
-                answer(reply, Ok(self.list(&prefix, tier).await))
+                self.answer(reply, Ok(self.list(&prefix, tier).await))
             }
 
             Request::GetFromMemory { target, reply } => {
-                answer(reply, Ok(self.get_from_memory(&target).await))
+                self.answer(reply, Ok(self.get_from_memory(&target).await))
             }
             Request::GetFromDisk { target, reply } => {
-                answer_about(reply, self.get_from_disk(&target).await, "get", &target)
+                self.answer_about(reply, self.get_from_disk(&target).await, "get", &target)
             }
             Request::Reserve { demand, need, reply } => {
-                answer(reply, self.reserve(demand, need, None).await)
+                self.answer(reply, self.reserve(demand, need, None).await)
             }
-            Request::CommitContents { put, contents, reply } => {
-                answer_about(reply, self.commit_contents(&put, *contents).await, "put", &put.target)
-            }
+            Request::CommitContents { put, contents, reply } => self.answer_about(
+                reply,
+                self.commit_contents(&put, *contents).await,
+                "put",
+                &put.target,
+            ),
             Request::CommitFile { put, path, reply } => {
-                answer_about(reply, self.commit_file(&put, &path).await, "put", &put.target)
+                self.answer_about(reply, self.commit_file(&put, &path).await, "put", &put.target)
             }
 
             Request::Open { target, reply } => {
-                answer_about(reply, self.open_reader(&target).await, "get", &target)
+                self.answer_about(reply, self.open_reader(&target).await, "get", &target)
             }
             Request::ReadOpened { handle, range, reply } => {
-                answer(reply, self.read_opened(&handle, range).await)
+                self.answer(reply, self.read_opened(&handle, range).await)
             }
             Request::BeginUpload { target, level, reply } => {
-                answer_about(reply, self.begin_upload(&target, level).await, "put", &target);
+                self.answer_about(reply, self.begin_upload(&target, level).await, "put", &target);
             }
             Request::Append { handle, data, reply } => {
-                answer(reply, self.append(&handle, data).await)
+                self.answer(reply, self.append(&handle, data).await)
             }
             Request::CommitUpload { handle, put, reply } => {
-                answer_about(reply, self.commit_upload(&handle, &put).await, "put", &put.target);
+                self.answer_about(
+                    reply,
+                    self.commit_upload(&handle, &put).await,
+                    "put",
+                    &put.target,
+                );
             }
             Request::Release { key } => drop(self.held.borrow_mut().try_remove(key)),
 
             Request::SetState { target, data, reply } => {
-                answer_about(reply, self.set_state(&target, data).await, "update", &target)
+                self.answer_about(reply, self.set_state(&target, data).await, "update", &target)
             }
             Request::LoadStates { prefix, reply } => {
-                answer(reply, Ok(self.load_states(&prefix).await))
+                self.answer(reply, Ok(self.load_states(&prefix).await))
             }
 
             Request::Flush { reply } => {
                 // Puts that nobody waits for may still be ahead of it.
                 self.turns.wait_for_all().await;
-                answer(reply, self.disk.flush().await);
+                self.answer(reply, self.disk.flush().await);
             }
-            Request::Compact { reply } => answer(reply, self.disk.compact().await),
-            Request::Audit { repair: false, reply } => answer(reply, self.disk.audit().await),
-            Request::Audit { repair: true, reply } => answer(reply, self.disk.repair().await),
+            Request::Compact { reply } => self.answer(reply, self.disk.compact().await),
+            Request::Audit { repair: false, reply } => self.answer(reply, self.disk.audit().await),
+            Request::Audit { repair: true, reply } => self.answer(reply, self.disk.repair().await),
             Request::Verify { target, repair, reply } => {
-                answer_about(reply, self.verify(&target, repair).await, "verify", &target)
+                self.answer_about(reply, self.verify(&target, repair).await, "verify", &target)
             }
-            Request::Stats { reply } => answer(reply, Ok(self.report())),
+            Request::Stats { reply } => {
+                self.answer(reply, Ok(self.report(self.under_way.get() - 1)))
+            }
+            Request::Expire => {
+                if let Err(error) = self.expire().await {
+                    tracing::warn!(%error, "expired blocks stay on disk for now");
+                    self.disk.count_error(&error);
+                }
+                self.is_expiring.set(false);
+            }
 
-            Request::Survey { appeal, reply } => answer(reply, Ok(self.survey(appeal).await)),
-            Request::Reclaim { appeal, reply } => answer(reply, self.reclaim(appeal).await),
+            Request::Survey { appeal, reply } => self.answer(reply, Ok(self.survey(appeal).await)),
+            Request::Reclaim { appeal, reply } => self.answer(reply, self.reclaim(appeal).await),
         }
     }
 
-    fn report(&self) -> Report {
-        self.memory.borrow_mut().tidy();
-        let memory = self.memory.borrow();
-        let stats = ShardStats {
-            cpu: self.seat.cpu,
-            blocks: (self.disk.len() + self.only_in_memory().len()) as u64,
-            memory_blocks: memory.len() as u64,
-            memory_bytes: memory.payload_bytes(),
-            on_heap_bytes: memory.on_heap_bytes(),
-            disk_blocks: self.disk.len() as u64,
-            disk_bytes: self.disk.payload_bytes(),
-            compactions: self.disk.compactions(),
-            dirs: self.disk.usage(),
-            ..self.counters.borrow().clone()
-        };
-        Report { stats, seat: self.seat.clone(), findings: self.disk.findings() }
+    fn answer<T>(&self, reply: Reply<T>, result: Result<T>) {
+        // A caller that has gone no longer needs its answer.
+        let _ = reply.send(result.inspect_err(|error| self.count_error(error)));
     }
-}
 
-/// A caller that has gone no longer needs its answer.
-fn answer<T>(reply: Reply<T>, result: Result<T>) {
-    let _ = reply.send(result);
-}
-
-fn answer_about<T>(reply: Reply<T>, result: Result<T>, operation: &'static str, target: &Target) {
-    let result = result.map_err(|error| error.during(operation, &target.id));
-    answer(reply, result.inspect_err(|error| tracing::debug!(%error, "a request failed")));
+    fn answer_about<T>(
+        &self,
+        reply: Reply<T>,
+        result: Result<T>,
+        operation: &'static str,
+        target: &Target,
+    ) {
+        self.answer(reply, result.map_err(|error| error.during(operation, &target.id)));
+    }
 }

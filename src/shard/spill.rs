@@ -5,6 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Shard;
+use super::blocks::attributes;
 use crate::disk::Staged;
 use crate::memory::{Charge, Entry, Label, Values, Victims};
 use crate::offload::off_shard;
@@ -78,6 +79,7 @@ impl Shard {
         match self.stage_spill(entry).await {
             Ok(staged) => {
                 self.disk.apply(staged);
+                self.memory.borrow_mut().set_on_disk(entry, true);
                 self.count(|stats| stats.spills += 1);
                 Ok(true)
             }
@@ -90,14 +92,14 @@ impl Shard {
     }
 
     async fn stage_spill<'a>(&self, entry: &'a Arc<Entry>) -> Result<Staged<'a>> {
-        let Label { id, level, metadata, .. } = entry.label();
+        let (id, attributes) = (entry.label().id, attributes(entry.label()));
         let Some(values) = entry.values() else {
-            return self.disk.stage_put(id, level, metadata, Block::in_memory(entry.clone())).await;
+            return self.disk.stage_put(id, attributes, Block::in_memory(entry.clone())).await;
         };
         let packable = SERIALIZE_STEP_BYTES.max(self.cluster.settings().disk.pack_below as usize);
         let (bytes, mut next) = values.serialize(0, packable).await?;
         if next.is_none() {
-            return self.disk.stage_put(id, level, metadata, &bytes[..]).await;
+            return self.disk.stage_put(id, attributes, &bytes[..]).await;
         }
         let mut writer = self.disk.create_file(id).await?;
         writer.append(Bytes::from(bytes)).await?;
@@ -106,12 +108,18 @@ impl Shard {
             (bytes, next) = values.serialize(first, SERIALIZE_STEP_BYTES).await?;
             writer.append(&bytes[..]).await?;
         }
-        self.disk.stage_file(id, level, metadata, writer).await
+        self.disk.stage_file(id, attributes, writer).await
     }
 
     /// A block that a reader has pinned meanwhile stays.
     fn drop_from_memory(&self, slot: usize, proceeds: &mut Charge) {
-        if self.memory.borrow_mut().evict(slot, proceeds) {
+        let mut memory = self.memory.borrow_mut();
+        let entry = memory.entry(slot);
+        // A cache's disk must still learn of the hits that memory took.
+        if self.cluster.settings().disk.is_cache && entry.take_was_read() {
+            self.disk.note_read(entry.label().id);
+        }
+        if memory.evict(slot, proceeds) {
             self.count(|stats| stats.evictions += 1);
         }
     }

@@ -5,18 +5,21 @@ use futures_util::{StreamExt, stream};
 
 use super::Shard;
 use super::request::Target;
-use crate::disk::Name;
+use crate::disk::{Attributes, Name};
 use crate::{Block, BlockId, Result, StorageLevel};
 
 /// Pieces of state read at once.
 const LOAD_DEPTH: usize = 32;
+
+const STATE: Attributes =
+    Attributes { level: StorageLevel::DiskOnly, metadata: &[], expires_at: None };
 
 impl Shard {
     pub(super) async fn set_state(&self, target: &Target, data: Option<Bytes>) -> Result<bool> {
         let _turn = self.turns.take(target.hash).await;
         let name = Name::internal(&target.id);
         let staged = match data {
-            Some(data) => self.disk.stage_put(name, StorageLevel::DiskOnly, &[], data).await?,
+            Some(data) => self.disk.stage_put(name, STATE, data).await?,
             None => self.disk.stage_removal(name).await?,
         };
         Ok(self.disk.apply(staged))

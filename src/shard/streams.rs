@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Shard;
-use super::blocks::Source;
+use super::blocks::{Source, attributes};
 use super::request::{Handle, Opened, Put, Target};
 use crate::disk::{FileWriter, Lease};
 use crate::memory::{Demand, Reservation};
@@ -41,9 +41,10 @@ impl Shard {
             }
             Some(Source::Disk(found)) => found,
         };
-        let size = found.size();
+        let (size, began) = (found.size(), self.round_began.get());
         Ok(Some(match self.disk.lease(&found).await? {
             Some(lease) => {
+                self.time_read(&found, began);
                 let head = Block::from_bytes(Bytes::new(), lease.metadata());
                 Opened::File {
                     size,
@@ -92,8 +93,8 @@ impl Shard {
     }
 
     pub(super) async fn commit_upload(&self, handle: &Handle, put: &Put) -> Result<bool> {
-        let (mut upload, label) = (self.take_upload(handle)?, put.label());
-        let _turn = self.turns.take(label.hash).await;
+        let mut upload = self.take_upload(handle)?;
+        let (_turn, label) = (self.turns.take(put.target.hash).await, self.label(put));
         if self.loses(put)? {
             return Ok(false);
         }
@@ -101,8 +102,7 @@ impl Shard {
         match upload.sink {
             Sink::Memory(contents) => self.commit_to_memory(label, contents.into()).await?,
             Sink::File(writer) => {
-                let staged =
-                    self.disk.stage_file(label.id, label.level, label.metadata, *writer).await?;
+                let staged = self.disk.stage_file(label.id, attributes(label), *writer).await?;
                 self.commit_to_disk(label, staged);
             }
         }

@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Shard;
+use super::blocks::attributes;
 use super::request::{Extent, Put, Target};
 use crate::memory::{Contents, Entry};
 use crate::{Block, BlockId, Result};
@@ -27,7 +28,10 @@ impl Shard {
         drop(self.turns.take(target.hash).await);
         let Some(found) = self.find_on_disk(target) else { return Ok(None) };
         let range = Extent::WHOLE.resolve(found.size(), self.cluster.settings().max_get_size)?;
-        Ok(Some(Block::from_disk(self.disk.read(&found, range).await?)))
+        let began = self.round_began.get();
+        let loaded = self.disk.read(&found, range).await?;
+        self.time_read(&found, began);
+        Ok(Some(Block::from_disk(loaded)))
     }
 
     /// Makes memory that a caller has reserved and filled into a block.
@@ -36,39 +40,48 @@ impl Shard {
         if self.loses(put)? {
             return Ok(false);
         }
-        self.commit_to_memory(put.label(), contents).await.map(|()| true)
+        self.commit_to_memory(self.label(put), contents).await.map(|()| true)
     }
 
     /// Makes a file that a caller has written into a block.
     pub(super) async fn commit_file(&self, put: &Put, path: &Path) -> Result<bool> {
-        let (_turn, label) = (self.turns.take(put.target.hash).await, put.label());
+        let (_turn, label) = (self.turns.take(put.target.hash).await, self.label(put));
         if self.loses(put)? {
             return Ok(false);
         }
         let mut writer = self.disk.create_file(label.id).await?;
         writer.absorb(path).await?;
-        let staged = self.disk.stage_file(label.id, label.level, label.metadata, writer).await?;
+        let staged = self.disk.stage_file(label.id, attributes(label), writer).await?;
         self.commit_to_disk(label, staged);
         Ok(true)
     }
 
     pub(super) async fn remove(&self, target: &Target, tier: Tier) -> Result<bool> {
         let _turn = self.turns.take(target.hash).await;
+        let was_alive = self.describe(target).is_some();
         let from_disk =
             tier != Tier::Memory && self.disk.apply(self.disk.stage_removal(&target.id).await?);
         let from_memory = tier != Tier::Disk && self.remove_from_memory(target.hash, &target.id);
-        self.count(|stats| stats.removes += u64::from(from_disk || from_memory));
-        Ok(from_disk || from_memory)
+        if tier == Tier::Disk {
+            let left = |entry: &Arc<Entry>| self.memory.borrow_mut().set_on_disk(entry, false);
+            self.cluster.hits.inspect(target.hash, target.id.as_str(), left);
+        }
+        let existed = was_alive && (from_disk || from_memory);
+        self.count(|stats| stats.removes += u64::from(existed));
+        Ok(existed)
     }
 
     pub(super) async fn list(&self, prefix: &str, tier: Tier) -> Vec<BlockId> {
         self.turns.wait_for_all().await;
-        let mut ids = match tier {
-            Tier::Memory => self.memory.borrow().ids().cloned().collect(),
-            Tier::Disk => Vec::new(),
-            Tier::Both => self.only_in_memory(),
-        };
-        ids.retain(|id| id.as_str().starts_with(prefix));
+        let (memory, mut ids) = (self.memory.borrow(), Vec::new());
+        if tier != Tier::Disk {
+            let listed = memory.labels().filter(|label| {
+                label.id.as_str().starts_with(prefix)
+                    && !self.cluster.calendar.has_passed(label.expires_at)
+                    && (tier == Tier::Memory || self.disk.version_of(label.id).is_none())
+            });
+            ids.extend(listed.map(|label| label.id.clone()));
+        }
         if tier != Tier::Memory {
             ids.extend(self.disk.list(prefix));
         }

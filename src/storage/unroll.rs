@@ -128,7 +128,7 @@ impl<'t> Unroll<'t> {
         let empty = || Charge::empty(&grant.engine.cluster().ledger);
         let on_heap = if payload.mode() == MemoryMode::OnHeap { payload.len() } else { 0 };
         let mut charge = grant.engine.unroll_table().close(grant.key).unwrap_or_else(empty);
-        charge.shrink_to((put.label().overhead() + on_heap) as u64);
+        charge.shrink_to((put.overhead() + on_heap) as u64);
         let contents = Box::new(Contents { payload, charge });
         port.call(Weight::Write(0), |reply| Request::CommitContents { put, contents, reply }).await
     }
@@ -137,7 +137,7 @@ impl<'t> Unroll<'t> {
         if bytes > self.budget() {
             return Ok(false);
         }
-        let overhead = if self.has_overhead { 0 } else { self.put.label().overhead() };
+        let overhead = if self.has_overhead { 0 } else { self.put.overhead() };
         let (payload, overhead) = match self.mode {
             MemoryMode::OnHeap => (0, overhead + bytes),
             MemoryMode::OffHeap => (bytes, overhead),

@@ -2,17 +2,21 @@
 
 mod bad_config;
 mod bad_requests;
+mod cache;
 mod cancellation;
 mod config_files;
 mod damage;
 mod disk;
 mod interfaces;
 mod memory;
+#[cfg(feature = "metrics")]
+mod metrics;
 mod model;
 mod quota;
 mod races;
 mod repair;
 mod shards;
+mod stats;
 mod stop;
 #[path = "../support/mod.rs"]
 mod support;

@@ -18,6 +18,17 @@ pub(in crate::disk) struct Manifest {
     pub epoch: u32,
     /// Every directory of the store, in the order of placement.
     pub members: Vec<Member>,
+    pub eras: Eras,
+}
+
+/// What tells a cache that loses a directory which of the remaining blocks may have been replaced
+/// or removed there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(in crate::disk) struct Eras {
+    /// The epoch since which the members have been the same. Each id has had one directory since.
+    pub placed_since: u32,
+    /// Evictable blocks from earlier epochs no longer count.
+    pub void_before: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,6 +59,8 @@ impl Manifest {
             contents.put_u16_le(path.len() as u16);
             contents.put_slice(path);
         }
+        contents.put_u32_le(self.eras.placed_since);
+        contents.put_u32_le(self.eras.void_before);
         envelope(&contents)
     }
 
@@ -69,7 +82,10 @@ impl Manifest {
             let (dir, len) = (input.try_get_u128_le().ok()?, input.try_get_u16_le().ok()?);
             Some(Member { dir, path: OsStr::from_bytes(input.split_off(..len.into())?).into() })
         };
-        Some(Self { store, dir, epoch, members: (0..count).map(member).collect::<Option<_>>()? })
+        let members = (0..count).map(member).collect::<Option<_>>()?;
+        let placed_since = input.try_get_u32_le().unwrap_or(epoch);
+        let eras = Eras { placed_since, void_before: input.try_get_u32_le().unwrap_or(0) };
+        Some(Self { store, dir, epoch, members, eras })
     }
 }
 
@@ -96,7 +112,8 @@ mod tests {
     fn any_flipped_byte_is_damage_and_never_another_version() {
         let members =
             vec![Member { dir: 2, path: "/a".into() }, Member { dir: 3, path: "/b".into() }];
-        let manifest = Manifest { store: 1, dir: 2, epoch: 7, members };
+        let eras = Eras { placed_since: 5, void_before: 3 };
+        let manifest = Manifest { store: 1, dir: 2, epoch: 7, members, eras };
         let bytes = manifest.encode();
         assert_eq!(Manifest::decode(&bytes), Ok(manifest));
         for at in 0..bytes.len() {

@@ -77,8 +77,9 @@ impl Put {
 }
 
 /// The room that a put takes in a densely written segment.
-pub(in crate::disk) fn footprint(id: &str, layout: Layout) -> u64 {
-    let header = COMMON_LEN + PUT_LEN + id.len() + if layout.packed { 0 } else { OWN_FILE_LEN };
+pub(in crate::disk) fn footprint(id: &str, layout: Layout, expires: bool) -> u64 {
+    let optional = usize::from(!layout.packed) * OWN_FILE_LEN + usize::from(expires) * EXPIRY_LEN;
+    let header = COMMON_LEN + PUT_LEN + optional + id.len();
     let body = if layout.len() < PAGE { layout.len() } else { layout.len().next_multiple_of(PAGE) };
     (HEADER_COPIES * header + body) as u64
 }
@@ -99,7 +100,7 @@ impl<'a> Record<'a> {
 
     pub fn footprint(&self) -> u64 {
         match self.put {
-            Some(put) => footprint(self.id, put.layout()),
+            Some(put) => footprint(self.id, put.layout(), put.expires_at.is_some()),
             None => (HEADER_COPIES * self.encoded_len()) as u64,
         }
     }

@@ -151,7 +151,7 @@ fn manifest(input: &[u8]) {
 
 fn sample_manifest() -> Manifest {
     let members = vec![Member { dir: 2, path: "/a".into() }];
-    Manifest { store: SEED.store, dir: 2, epoch: SERIAL.epoch, members }
+    Manifest { store: SEED.store, dir: 2, epoch: SERIAL.epoch, members, eras: Default::default() }
 }
 
 fn manifest_seeds() -> Vec<Vec<u8>> {

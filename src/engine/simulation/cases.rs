@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 
@@ -13,17 +14,17 @@ use crate::stats::FindingKind::{self, DamagedCopy, LostRecords, TornTail};
 use crate::{Config, Engine, ErrorKind, SyncMode};
 
 /// What a get gives.
-type Answer = Result<Option<Vec<u8>>, ErrorKind>;
+pub(super) type Answer = Result<Option<Vec<u8>>, ErrorKind>;
 
-fn scratch() -> Config {
+pub(super) fn scratch() -> Config {
     Config::new().dir("/a").shards(1).memory(1 << 20).segment_size(64 << 10)
 }
 
-fn persistent() -> Config {
+pub(super) fn persistent() -> Config {
     scratch().persistent(SyncMode::Always)
 }
 
-fn open(machine: &Machine, config: Config) -> Process {
+pub(super) fn open(machine: &Machine, config: Config) -> Process {
     let mut process = Process::start(machine, config, 1);
     let opened = process.opened();
     process.finish(async |_| opened.await).unwrap();
@@ -31,7 +32,7 @@ fn open(machine: &Machine, config: Config) -> Process {
 }
 
 /// Runs `work` on an engine, and gives the machine as it is after a blackout.
-fn live(machine: &Machine, config: Config, work: impl AsyncFnOnce(&Engine)) -> Machine {
+pub(super) fn live(machine: &Machine, config: Config, work: impl AsyncFnOnce(&Engine)) -> Machine {
     let mut process = open(machine, config);
     process.finish(work);
     machine.after(Crash::Blackout, 1)
@@ -61,15 +62,43 @@ fn crashes_after(
     left
 }
 
-async fn get(engine: &Engine, id: &str) -> Answer {
+/// What each kind of crash leaves after each I/O step of a life that runs `work`, and then rests for
+/// `rest`. Each comes with what `note` said at that moment.
+pub(super) fn crashes_throughout<T: Clone>(
+    machine: &Machine,
+    config: Config,
+    rest: Duration,
+    note: impl Fn() -> T,
+    work: impl AsyncFnOnce(&Engine),
+) -> Vec<(Machine, T)> {
+    let (mut process, mut left) = (Process::start(machine, config, 1), Vec::new());
+    let (engine, opened) = (process.engine.clone(), process.opened());
+    let mut watch = |step| {
+        let crashes = [Crash::Kill, Crash::PowerLoss, Crash::Blackout];
+        for crash in crashes.into_iter().filter(|_| step != Step::Look) {
+            left.push((machine.after(crash, left.len() as u64), note()));
+        }
+        ControlFlow::Continue(())
+    };
+    let life = async {
+        opened.await.unwrap();
+        work(&engine).await;
+    };
+    let _ = process.run(life, &mut watch);
+    let _ = process.rest(rest, &mut watch);
+    left.push((machine.after(Crash::Blackout, 1), note()));
+    left
+}
+
+pub(super) async fn get(engine: &Engine, id: &str) -> Answer {
     engine.get(id).await.map(|it| it.map(|block| block.to_vec())).map_err(|error| error.kind())
 }
 
-async fn findings(engine: &Engine) -> Vec<FindingKind> {
+pub(super) async fn findings(engine: &Engine) -> Vec<FindingKind> {
     engine.stats().await.unwrap().findings.iter().map(|finding| finding.kind).collect()
 }
 
-fn holds(bytes: impl Into<Vec<u8>>) -> Answer {
+pub(super) fn holds(bytes: impl Into<Vec<u8>>) -> Answer {
     Ok(Some(bytes.into()))
 }
 

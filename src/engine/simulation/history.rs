@@ -67,7 +67,8 @@ impl History {
             let open: Vec<_> = open.filter(|(_, it)| it.began < now && now <= it.ended).collect();
             let mut unexplored: Vec<_> = worlds.iter().cloned().collect();
             while let Some((state, done)) = unexplored.pop() {
-                let may_evict = evicts && state.is_some_and(|value| self.is_evictable(value, now));
+                let may_evict =
+                    state.is_some_and(|it| it.is_mortal || (evicts && self.is_evictable(it, now)));
                 let evicted = may_evict.then(|| (None, done.clone()));
                 let steps = open.iter().filter(|(at, it)| !done.contains(at) && it.saw.fits(state));
                 let stepped =
@@ -98,8 +99,13 @@ impl History {
         };
         let writes = self.events.iter().filter_map(|it| Some((it.wrote?, it.ended, it.succeeded)));
         let states = self.start.iter().map(|&state| (state, 0, true)).chain(writes);
+        let is_overwritten = |ended| durable().any(|it| ended < it.began && it.wrote.is_some());
+        let may_vanish = states.clone().any(|(state, ended, _)| {
+            state.is_some_and(|value| value.is_mortal) && !is_overwritten(ended)
+        });
         let left = states.filter(|&(state, ended, sure)| !is_superseded(state, ended, sure));
-        Vec::from_iter(left.map(|(state, ..)| on_disk(state)).collect::<BTreeSet<_>>())
+        let left = left.map(|(state, ..)| on_disk(state)).chain(may_vanish.then_some(None));
+        Vec::from_iter(left.collect::<BTreeSet<_>>())
     }
 
     fn is_evictable(&self, value: Value, now: u64) -> bool {
@@ -116,7 +122,8 @@ mod tests {
     use crate::StorageLevel;
 
     fn value(number: usize) -> State {
-        Some(Value { number, len: 1, metadata_len: 0, level: StorageLevel::DiskOnly })
+        let level = StorageLevel::DiskOnly;
+        Some(Value { number, len: 1, metadata_len: 0, level, ttl: None, is_mortal: false })
     }
 
     fn put(began: u64, ended: u64, number: usize) -> Event {

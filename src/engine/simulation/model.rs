@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -27,6 +28,9 @@ pub(super) struct Value {
     pub len: usize,
     pub metadata_len: usize,
     pub level: StorageLevel,
+    pub ttl: Option<Duration>,
+    /// It may expire or be evicted at any time.
+    pub is_mortal: bool,
 }
 
 impl Value {
@@ -35,7 +39,8 @@ impl Value {
     }
 
     pub fn options(self) -> PutOptions {
-        PutOptions::new(self.level).metadata(self.metadata())
+        let options = PutOptions::new(self.level).metadata(self.metadata());
+        self.ttl.into_iter().fold(options, PutOptions::ttl)
     }
 
     fn metadata(self) -> Bytes {
@@ -92,6 +97,7 @@ pub(super) struct Model {
     syncs_always: bool,
     evicts: bool,
     may_fill: bool,
+    is_cache: bool,
     /// A store that has filled up by itself, with one layout, has its reserve.
     has_reserve: bool,
     /// The faults that have struck in this life.
@@ -119,6 +125,7 @@ impl Model {
             syncs_always,
             evicts: scenario.memory < AMPLE_MEMORY,
             may_fill: scenario.limit.is_some(),
+            is_cache: scenario.is_cache,
             has_reserve: scenario.restlessness == 0.0,
             struck: BTreeSet::new(),
             damage: Damage::default(),
@@ -171,8 +178,11 @@ impl Model {
         len: usize,
         metadata_len: usize,
         level: StorageLevel,
+        ttl: Option<Duration>,
     ) -> Value {
-        let value = Value { number: self.tick() as usize, len, metadata_len, level };
+        let is_mortal = if self.is_cache { id > 0 } else { ttl.is_some() };
+        let value =
+            Value { number: self.tick() as usize, len, metadata_len, level, ttl, is_mortal };
         self.values[id].push(value);
         value
     }
@@ -213,7 +223,8 @@ impl Model {
 
     /// The values of `id` that pass `test`. If there is none, the store has made something up.
     pub fn identify(&self, id: usize, test: impl Fn(Value) -> bool) -> Seen {
-        let values = self.values[id].iter().copied().filter(|&value| test(value));
+        let is_stillborn = |value: Value| value.is_mortal && value.ttl == Some(Duration::ZERO);
+        let values = self.values[id].iter().copied().filter(|&it| test(it) && !is_stillborn(it));
         let states: Vec<_> = values.map(Some).collect();
         assert!(!states.is_empty(), "id {id} gave what it was never given");
         Seen::OneOf(states)
@@ -256,6 +267,7 @@ impl Model {
         use Fault::{MetadataError, NoSpace, ReadError, SyncError, WriteError};
         let is_excused = match error.kind() {
             ErrorKind::Io => self.any_struck(&[ReadError, WriteError, SyncError, MetadataError]),
+            ErrorKind::DiskFull if self.is_cache => !self.is_healthy() || self.stopping,
             ErrorKind::DiskFull => self.may_fill || self.any_struck(&[NoSpace]),
             ErrorKind::OutOfMemory => self.evicts,
             ErrorKind::Stopped => self.stopping,
@@ -278,7 +290,7 @@ impl Model {
                 FindingKind::TornTail => !self.follows_clean_stop || !self.damage.is_none(),
                 // A crash during open can tear a copy of a manifest.
                 FindingKind::DamagedCopy => self.unchecked_lives > 1 || !self.damage.is_none(),
-                FindingKind::LostRecords => self.damage.misdirected,
+                FindingKind::LostRecords | FindingKind::LostDirectory => self.damage.misdirected,
             };
             assert!(has_cause, "{finding:?} has no cause");
         }

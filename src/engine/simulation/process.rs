@@ -43,6 +43,7 @@ pub(crate) struct Process {
     /// The chance that the disk moves when a task could too. A slow disk lets work pile up.
     disk_speed: f32,
     steps: u64,
+    is_timeless: bool,
 }
 
 struct Task {
@@ -85,8 +86,10 @@ impl Process {
         let roots: Vec<_> = plan.dirs.iter().map(root).collect();
 
         let mut random = Rng::with_seed(seed);
-        let cluster = Arc::new(Cluster::new(plan.settings, random.u128(..), random.u128(..)));
-        let clock = Rc::new(VirtualClock::default());
+        let mut cluster = Cluster::new(plan.settings, random.u128(..), random.u128(..));
+        let clock = Rc::new(machine.clock());
+        cluster.calendar = clock.calendar();
+        let cluster = Arc::new(cluster);
         let (mut shards, mut starts, mut ends) = (Vec::new(), Vec::new(), Vec::new());
         for index in 0..cluster.ports().len() {
             let ((report_start, start), (report_end, end)) =
@@ -116,6 +119,7 @@ impl Process {
             disk_speed: [0.05, 0.3, 0.8][random.usize(..3)],
             random,
             steps: 0,
+            is_timeless: false,
         }
     }
 
@@ -142,7 +146,7 @@ impl Process {
                 continue;
             }
             let is_busy = self.step(watch)? || woken.is_raised();
-            match self.clock.next_alarm() {
+            match self.clock.next_alarm().filter(|_| !self.is_timeless) {
                 Some(wait) if !is_busy || self.random.u8(..64) == 0 => self.clock.advance(wait),
                 _ => assert!(is_busy, "a caller hangs: no task, I/O or timer is left to wake it"),
             }
@@ -154,6 +158,14 @@ impl Process {
         let engine = self.engine.clone();
         let outcome = self.run(work(&engine), &mut |_| ControlFlow::Continue(()));
         outcome.continue_value().expect("nothing breaks the run")
+    }
+
+    /// Runs `work` with no crash, while the clock stands still.
+    pub fn finish_in_no_time<T>(&mut self, work: impl AsyncFnOnce(&Engine) -> T) -> T {
+        self.is_timeless = true;
+        let output = self.finish(work);
+        self.is_timeless = false;
+        output
     }
 
     /// Lets `duration` pass, with all the work before and after it taking no time.

@@ -46,6 +46,10 @@ pub(super) struct Scenario {
     pub restlessness: f32,
     pub layout: Layout,
     pub limit: Option<Limit>,
+    /// It evicts at its quota, all but its first id.
+    pub is_cache: bool,
+    /// The times to live of its puts.
+    pub ttls: Vec<Option<Duration>>,
 }
 
 /// What the store runs out of.
@@ -80,6 +84,13 @@ impl Scenario {
         let mut sizes = some_of(random, usual_sizes);
         sizes.extend(SIZES.last().cloned().filter(|_| !exhaustive && random.u8(..12) == 0));
         let limit = pick(random, &[None, None, None, None, Some(Limit::Quota), Some(Limit::Disk)]);
+        let is_cache = sync.is_some() && random.u8(..6) == 0;
+        let limit = if is_cache { Some(Limit::Quota) } else { limit };
+        // A cache may refuse a block that is much of its quota, and must take any other.
+        sizes.retain(|sizes| !is_cache || usual_sizes.contains(sizes));
+        let ttls = [0, 50, 3000].map(|millis| Some(Duration::from_millis(millis)));
+        let mut ttls = if random.u8(..4) == 0 { some_of(random, &ttls) } else { Vec::new() };
+        ttls.extend([None; 2]);
         if limit.is_some() {
             sizes.extend(std::iter::repeat_n(60_000..200_000, sizes.len()));
         }
@@ -99,6 +110,11 @@ impl Scenario {
         }
 
         let id_count = if limit.is_some() { 24 } else { pick(random, &[1, 3, 8, 24]) };
+        let id_count = if is_cache && !exhaustive { 64 } else { id_count };
+        let mut ids = Vec::from_iter((0..id_count).map(|number| id(random, number)));
+        if is_cache {
+            ids[0] = "shuffle_0_0_0".to_owned();
+        }
         let dirs = (0..pick(random, &[1, 1, 2, 3])).map(|number| dir(random, number)).collect();
         Self {
             sync,
@@ -112,7 +128,7 @@ impl Scenario {
             lives: if exhaustive { 2 } else { random.usize(2..10) },
             actions_per_life: if exhaustive { 24 } else { pick(random, &[10, 60, 250]) },
             clients: pick(random, &[1, 2, 4, 6]),
-            ids: (0..id_count).map(|number| id(random, number)).collect(),
+            ids,
             actions,
             levels,
             sizes,
@@ -122,6 +138,8 @@ impl Scenario {
             restlessness: pick(random, &[0.0, 0.3, 1.0]),
             layout: Layout::new(random, dirs),
             limit,
+            is_cache,
+            ttls,
             random: random.fork(),
         }
     }
@@ -135,12 +153,14 @@ impl Scenario {
             .pack_below(layout.pack_below)
             .segment_size(layout.segment_size)
             .memory(self.memory);
-        let config = self.quota(layout).into_iter().fold(config, Config::disk_quota);
+        let limited = if self.is_cache { Config::cache } else { Config::disk_quota };
+        let config = self.quota(layout).into_iter().fold(config, limited);
         self.sync.into_iter().fold(config, Config::persistent)
     }
 
     pub fn quota(&self, layout: &Layout) -> Option<u64> {
-        (self.limit == Some(Limit::Quota)).then(|| layout.least_space())
+        let for_readers = if self.is_cache { 1 << 20 } else { 0 };
+        (self.limit == Some(Limit::Quota)).then(|| layout.least_space() + for_readers)
     }
 }
 

@@ -28,6 +28,8 @@ pub(super) struct Tally {
     pub faults: u64,
     pub flips: u64,
     pub compactions: u64,
+    pub evictions: u64,
+    pub expirations: u64,
     /// A hash of all their I/O.
     pub trace: u64,
 }
@@ -40,6 +42,8 @@ impl Sum for Tally {
             faults: total.faults + one.faults,
             flips: total.flips + one.flips,
             compactions: total.compactions + one.compactions,
+            evictions: total.evictions + one.evictions,
+            expirations: total.expirations + one.expirations,
             trace: total.trace.rotate_left(1) ^ one.trace,
         })
     }
@@ -172,6 +176,8 @@ impl Trial<'_> {
         let mut process = Process::start(&self.machine, config, self.random.borrow_mut().u64(..));
         // A store that opens above its quota must not grow.
         let most = self.scenario.quota(&self.layout).map(|quota| quota.max(self.used_bytes()));
+        // A cache may overdraw it to evict, until a changed layout has its reserves.
+        let most = most.filter(|_| !self.scenario.is_cache || self.scenario.restlessness == 0.0);
         let (mut steps, mut forks, is_serving) = (0, 0, Cell::new(false));
         let _ = self.serve(&mut process, life, &is_serving, &mut |step| {
             if step == Step::Look && self.machine.is_idle() {
@@ -254,8 +260,12 @@ impl Trial<'_> {
             self.rest(process, watch)?;
         }
         let stats = process.run(engine.stats(), watch)?.unwrap();
-        self.tally.borrow_mut().compactions +=
-            stats.shards.iter().map(|it| it.compactions).sum::<u64>();
+        for shard in &stats.shards {
+            let mut tally = self.tally.borrow_mut();
+            tally.compactions += shard.compactions;
+            tally.evictions += shard.disk_evictions;
+            tally.expirations += shard.expirations;
+        }
         // Where a full store may refuse a removal, it is not drained.
         let is_drained = self.scenario.limit.is_none() || stats.blocks() == 0;
         if life.ending == Ending::Drain && self.model.borrow().is_healthy() && is_drained {

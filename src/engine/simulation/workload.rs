@@ -179,8 +179,10 @@ impl Client<'_> {
             Ok(None) => Seen::presence(false),
             Err(error) => {
                 self.model.borrow_mut().excuse_read(id, &error);
-                let size = self.engine.size(name).await.unwrap();
-                self.model.borrow().identify(id, |value| Some(value.len as u64) == size)
+                match self.engine.size(name).await.unwrap() {
+                    Some(size) => self.model.borrow().identify(id, |it| it.len as u64 == size),
+                    None => Seen::presence(false),
+                }
             }
         }
     }
@@ -237,7 +239,11 @@ impl Client<'_> {
         let read = self.get(id).await;
         let stored = pending.await.map(|()| true);
         if let (Some((_, seen)), Ok(_), 1) = (read, &stored, self.scenario.clients) {
-            assert!(seen.fits(Some(value)), "a get of id {id} overtook a put that was accepted");
+            let has_gone = value.is_mortal && seen.fits(None);
+            assert!(
+                seen.fits(Some(value)) || has_gone,
+                "a get of id {id} overtook a put that was accepted"
+            );
         }
         self.conclude(ticket, stored);
     }
@@ -249,7 +255,7 @@ impl Client<'_> {
         let count = self.random.usize(1..=self.scenario.ids.len());
         for id in (first..first + count).map(|id| id % self.scenario.ids.len()) {
             let (len, mut model) = (self.any_size(), self.model.borrow_mut());
-            let value = model.new_value(id, len, 0, level);
+            let value = model.new_value(id, len, 0, level, None);
             tickets.push(model.begin(id, Seen::Anything, Some(Some(value))));
             blocks.push((&self.scenario.ids[id], value.bytes()));
         }
@@ -370,7 +376,8 @@ impl Client<'_> {
     fn new_value(&mut self, id: usize) -> Value {
         let metadata_len = pick(&mut self.random, &[0, 0, 8, MAX_METADATA_BYTES]);
         let (len, level) = (self.any_size(), pick(&mut self.random, &self.scenario.levels));
-        self.model.borrow_mut().new_value(id, len, metadata_len, level)
+        let ttl = pick(&mut self.random, &self.scenario.ttls);
+        self.model.borrow_mut().new_value(id, len, metadata_len, level, ttl)
     }
 
     fn any_id(&mut self) -> usize {

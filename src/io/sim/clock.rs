@@ -1,21 +1,32 @@
 //! Time that passes only when a test says so.
 
 use std::cell::{Cell, RefCell};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::oneshot;
 
+use crate::expiry::Calendar;
 use crate::io::Clock;
 
-#[derive(Default)]
 pub(crate) struct VirtualClock {
+    time_of_day: Arc<Mutex<Duration>>,
     now: Cell<Duration>,
     sleepers: RefCell<Vec<(Duration, oneshot::Sender<()>)>>,
 }
 
 impl VirtualClock {
+    pub(super) fn new(time_of_day: Arc<Mutex<Duration>>) -> Self {
+        Self { time_of_day, now: Cell::default(), sleepers: RefCell::default() }
+    }
+
+    pub fn calendar(&self) -> Calendar {
+        let time_of_day = self.time_of_day.clone();
+        Calendar::new(move || *time_of_day.lock().unwrap())
+    }
+
     /// How long it is until the next sleep ends.
     pub fn next_alarm(&self) -> Option<Duration> {
         self.sleepers.borrow().iter().map(|(end, _)| *end - self.now.get()).min()
@@ -23,6 +34,7 @@ impl VirtualClock {
 
     pub fn advance(&self, duration: Duration) {
         self.now.update(|now| now + duration);
+        *self.time_of_day.lock().unwrap() += duration;
         let mut sleepers = self.sleepers.borrow_mut();
         for (_, alarm) in sleepers.extract_if(.., |(end, _)| *end <= self.now.get()) {
             let _ = alarm.send(());

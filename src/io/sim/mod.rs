@@ -12,8 +12,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::task::{Context, Waker};
+use std::time::Duration;
 
 use fastrand::Rng;
 
@@ -77,6 +78,7 @@ struct State {
     /// Counts completed operations.
     now: u64,
     syncs: u64,
+    time_of_day: Arc<Mutex<Duration>>,
     /// Each open file holds a reference.
     descriptors: Arc<()>,
     trace: DefaultHasher,
@@ -118,6 +120,7 @@ impl Machine {
             in_flight: Vec::new(),
             now: 0,
             syncs: 0,
+            time_of_day: Arc::new(Duration::from_secs(1_800_000_000).into()),
             descriptors: Arc::default(),
             trace,
             narrates: false,
@@ -127,6 +130,16 @@ impl Machine {
     /// A ring for one shard.
     pub fn io(&self) -> Io {
         Io::new(Simulated { machine: self.clone(), ring: Rc::default() })
+    }
+
+    /// Timers for one process. Advancing them advances the time of day too.
+    pub fn clock(&self) -> VirtualClock {
+        VirtualClock::new(self.0.borrow().time_of_day.clone())
+    }
+
+    /// Moves the time of day forward, and no timer.
+    pub fn skip(&self, duration: Duration) {
+        *self.0.borrow().time_of_day.lock().unwrap() += duration;
     }
 
     /// Has `policy` decide, for each fault that could strike an operation on a path, if it does.
@@ -178,6 +191,7 @@ impl Machine {
         let next = Self::boot(state.tree.clone(), Rng::with_seed(seed), state.trace.clone());
         let mut survivor = next.0.borrow_mut();
         survivor.capacity = state.capacity;
+        survivor.time_of_day = Arc::new((*state.time_of_day.lock().unwrap()).into());
         let mut in_flight: Vec<_> = state.in_flight.iter().collect();
         survivor.random.shuffle(&mut in_flight);
         for Submitted { op, covers, .. } in in_flight {

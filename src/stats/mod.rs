@@ -1,7 +1,13 @@
 //! What an engine reports about itself. Counters start at zero when it opens.
 
+mod latency;
+
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize, Serializer};
+
+pub use self::latency::Latency;
 
 /// A snapshot of an engine, from [`Engine::stats`](crate::Engine::stats).
 ///
@@ -16,7 +22,7 @@ use std::path::PathBuf;
 /// println!("{}: {} of {} bytes in use", stats.io, stats.memory_used, stats.memory_budget);
 /// # Ok(()) }
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Stats {
     /// The I/O path taken. It is [`IoPath::Uring`] only if every shard has a ring.
@@ -49,8 +55,9 @@ impl Stats {
 }
 
 /// How a shard reaches its files.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
+#[serde(rename_all = "snake_case")]
 pub enum IoPath {
     /// Through its own io_uring.
     Uring,
@@ -68,8 +75,9 @@ impl fmt::Display for IoPath {
 }
 
 /// One shard's contents and work.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
+#[serde(default)]
 pub struct ShardStats {
     /// The CPU that its thread is pinned to.
     pub cpu: Option<usize>,
@@ -89,27 +97,46 @@ pub struct ShardStats {
     pub puts: u64,
     /// Blocks removed.
     pub removes: u64,
+    /// Reads answered from memory.
+    pub memory_hits: u64,
     /// Reads answered from disk.
     pub disk_hits: u64,
     /// Reads of blocks that do not exist.
     pub misses: u64,
     /// Blocks that left memory to make room.
     pub evictions: u64,
+    /// Blocks that a [cache](crate::Config::cache) dropped to make room on disk.
+    pub disk_evictions: u64,
+    /// Expired blocks that have been reclaimed. Until then they count among its blocks.
+    pub expirations: u64,
     /// Blocks written to disk in order to be evicted.
     pub spills: u64,
     /// Blocks that a read brought back into memory.
     pub promotions: u64,
     /// Segments whose space was reclaimed.
     pub compactions: u64,
+    /// Requests that failed, other than for a bad range or size.
+    pub errors: u64,
+    /// Requests that it has taken up and not finished.
+    pub queue_depth: u64,
+    /// Requests whose callers wait for room in its queue.
+    pub waiting: u64,
+    /// Reads that reached it, from when it took them up. Memory hits seldom do.
+    pub get_latency: Latency,
+    /// Puts and commits, from when it took them up.
+    pub put_latency: Latency,
+    /// Removes, from when it took them up.
+    pub remove_latency: Latency,
     /// Its use of each directory, in the order of [`Stats::dirs`].
     pub dirs: Vec<DiskUsage>,
 }
 
 /// One local directory.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct DirStats {
     /// The folder, inside the configured directory, that holds the store's files.
+    #[serde(serialize_with = "lossy")]
     pub path: PathBuf,
     /// Whether its files are read and written with `O_DIRECT`.
     pub direct_io: bool,
@@ -119,11 +146,16 @@ pub struct DirStats {
     pub reserve_bytes: u64,
     /// The failure that took it out of use. New blocks go to the other directories.
     pub failure: Option<String>,
+    /// Reads of the blocks there, with their checksums.
+    pub read_latency: Latency,
+    /// Syncs of its files and folders.
+    pub sync_latency: Latency,
 }
 
 /// Space taken and I/O done in one directory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
+#[serde(default)]
 pub struct DiskUsage {
     /// Bytes that current blocks take, with their headers, checksums and padding.
     pub live_bytes: u64,
@@ -135,9 +167,18 @@ pub struct DiskUsage {
     pub written_bytes: u64,
     /// Group commits: syncs of segments.
     pub syncs: u64,
+    /// Blocks that a cache evicted.
+    pub evictions: u64,
+    /// Segments whose space was reclaimed.
+    pub compactions: u64,
+    /// Bytes of current blocks that were moved out of those segments.
+    pub moved_bytes: u64,
+    /// Failed requests and background work whose error names a file there.
+    pub errors: u64,
 }
 
 impl DiskUsage {
+    #[inline]
     pub(crate) fn plus(self, other: Self) -> Self {
         Self {
             live_bytes: self.live_bytes + other.live_bytes,
@@ -145,25 +186,31 @@ impl DiskUsage {
             read_bytes: self.read_bytes + other.read_bytes,
             written_bytes: self.written_bytes + other.written_bytes,
             syncs: self.syncs + other.syncs,
+            evictions: self.evictions + other.evictions,
+            compactions: self.compactions + other.compactions,
+            moved_bytes: self.moved_bytes + other.moved_bytes,
+            errors: self.errors + other.errors,
         }
     }
 }
 
 /// Something wrong with a store's files, other than a block's own bytes.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Finding {
     /// What it cost.
     pub kind: FindingKind,
     /// The file.
+    #[serde(serialize_with = "lossy")]
     pub path: PathBuf,
     /// What was found, and where in the file.
     pub detail: String,
 }
 
 /// What a [`Finding`] cost.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
+#[serde(rename_all = "snake_case")]
 pub enum FindingKind {
     /// Writes from just before a crash were incomplete, and were dropped.
     TornTail,
@@ -171,10 +218,12 @@ pub enum FindingKind {
     DamagedCopy,
     /// Every copy of some records' headers is damaged. Their puts and removes are lost.
     LostRecords,
+    /// A [cache](crate::Config::cache) has opened without one of its directories, or has emptied it.
+    LostDirectory,
 }
 
 impl Finding {
-    pub(crate) fn new(kind: FindingKind, path: &std::path::Path, detail: String) -> Self {
+    pub(crate) fn new(kind: FindingKind, path: &Path, detail: String) -> Self {
         Self { kind, path: path.to_owned(), detail }
     }
 }
@@ -183,4 +232,9 @@ impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {}", self.path, self.detail)
     }
+}
+
+/// serde's own form fails on a path that is not UTF-8.
+fn lossy<S: Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&path.display())
 }

@@ -1,0 +1,103 @@
+//! Reclaiming blocks whose time to live has ended. Reads never depend on it: they check for themselves.
+
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use futures_lite::future::yield_now;
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+
+use super::Shard;
+use crate::Result;
+use crate::io::Clock;
+
+/// Blocks are reclaimed in batches this far apart at least.
+const SHORTEST_WAIT_MILLIS: u64 = 1000;
+
+/// The time of day can jump, and timers do not follow it.
+const LONGEST_WAIT_MILLIS: u64 = 60_000;
+
+/// Blocks reclaimed before the shard's other work gets a turn.
+const BATCH: usize = 256;
+
+/// Says when to reclaim. A shard with no block that expires has no timer.
+#[derive(Default)]
+pub(super) struct Alarm(Option<Setting>);
+
+struct Setting {
+    /// The earliest expiry that it has been told of, and the time of day when it rings.
+    expiry: u64,
+    rings_at: u64,
+    sleep: LocalBoxFuture<'static, ()>,
+}
+
+impl Alarm {
+    pub fn poll(&mut self, shard: &Shard, clock: &dyn Clock, cx: &mut Context<'_>) -> Poll<()> {
+        let next = [shard.disk.next_expiry(), shard.memory.borrow().next_expiry()];
+        let Some(expiry) = next.into_iter().flatten().min() else {
+            self.0 = None;
+            return Poll::Pending;
+        };
+        let setting = match &mut self.0 {
+            Some(setting) if setting.expiry <= expiry => setting,
+            setting => {
+                let now = shard.cluster.calendar.now();
+                let wait =
+                    expiry.saturating_sub(now).clamp(SHORTEST_WAIT_MILLIS, LONGEST_WAIT_MILLIS);
+                let (rings_at, sleep) = match setting.take() {
+                    Some(old) if old.rings_at <= now + wait => (old.rings_at, old.sleep),
+                    _ => (now + wait, clock.sleep(Duration::from_millis(wait))),
+                };
+                setting.insert(Setting { expiry, rings_at, sleep })
+            }
+        };
+        ready!(setting.sleep.poll_unpin(cx));
+        self.0 = None;
+        Poll::Ready(())
+    }
+}
+
+impl Shard {
+    /// Removes the blocks that have expired by now.
+    pub(super) async fn expire(&self) -> Result<()> {
+        let now = self.cluster.calendar.now();
+        let outcome = self.expire_on_disk(now).await;
+        self.expire_in_memory(now).await;
+        self.dispose().await;
+        outcome
+    }
+
+    async fn expire_on_disk(&self, now: u64) -> Result<()> {
+        let port = &self.cluster.ports()[self.index];
+        for number in 1.. {
+            let first = self.disk.first_expired(now).filter(|_| !port.is_closing());
+            let Some((id, version)) = first else { break };
+            if self.disk.expire(&id, version).await? {
+                self.remove_from_memory(self.cluster.hash(id.as_str()), &id);
+                self.count(|stats| stats.expirations += 1);
+            }
+            if number % BATCH == 0 {
+                yield_now().await;
+            }
+        }
+        Ok(())
+    }
+
+    async fn expire_in_memory(&self, now: u64) {
+        for number in 1.. {
+            let Some(id) = self.memory.borrow().first_expired(now) else { break };
+            // The block may be on its way to the disk.
+            let hash = self.cluster.hash(id.as_str());
+            let _turn = self.turns.take(hash).await;
+            let expiry = self.cluster.hits.inspect(hash, id.as_str(), |it| it.expires_at());
+            if expiry.flatten().is_some_and(|expiry| expiry <= now) {
+                self.remove_from_memory(hash, &id);
+                let was_last_copy = self.disk.version_of(&id).is_none();
+                self.count(|stats| stats.expirations += u64::from(was_last_copy));
+            }
+            if number % BATCH == 0 {
+                yield_now().await;
+            }
+        }
+    }
+}
