@@ -1,3 +1,4 @@
+use std::collections::HashSet;
 use std::fmt;
 use std::path::Path;
 
@@ -7,7 +8,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::output::{self, count, printable_path};
 use crate::size::show;
-use crate::store::{StoreArgs, with_engine};
+use crate::store::{StoreArgs, io_path, with_engine};
 
 /// The engine keeps a quarter of the limit open, so below this it reopens files often.
 const COMFORTABLE_DESCRIPTORS: u64 = 1024;
@@ -18,7 +19,8 @@ const LIMIT_PER_DEFAULT_BUDGET: u64 = 4;
 /// Show what this host supports, and how to fix what it lacks
 ///
 /// It tries each directory, or the system's temporary one, with a throwaway store, and leaves
-/// nothing behind. It fails only if a store could not open with these options.
+/// nothing behind. It fails only if a store could not open with these options. Of a store that
+/// another process has open, it also reports the health.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -58,6 +60,11 @@ pub fn run(Args { store }: Args) -> Result<()> {
     }
     checks.extend([descriptors(), locked_memory()]);
     checks.extend(probes.iter().map(|(dir, probe)| directory(dir, probe)));
+    // Every directory of a store gives the same answer.
+    let mut running = Vec::from_iter(dirs.iter().flat_map(|dir| running_store(dir)));
+    let mut seen = HashSet::new();
+    running.retain(|check| seen.insert(check.found.clone()));
+    checks.extend(running);
     if let Some(error) = usable.as_ref().and_then(|(dir, _)| probe(store.config(), dir).err()) {
         let verdict = Verdict::Broken("change or leave out --io, --memory or --shards");
         checks.push(Check { topic: "options", found: format!("{error:#}"), verdict });
@@ -149,6 +156,30 @@ fn directory(dir: &Path, probe: &Result<Stats>) -> Check<'static> {
         Err(_) => String::new(),
     };
     Check { topic: "directory", found: format!("{}: {found}{room}", printable_path(dir)), verdict }
+}
+
+/// What the engine that has the store in `dir` open says of itself, if there is one.
+fn running_store(dir: &Path) -> Vec<Check<'static>> {
+    let warn = |found, fix| Check { topic: "store", found, verdict: Verdict::Lacking(fix) };
+    let stats = match Stats::of_running(dir) {
+        Ok(Some(stats)) => stats,
+        Ok(None) => return Vec::new(),
+        Err(error) => {
+            return vec![warn(error.to_string(), "run this as root or as the engine's user")];
+        }
+    };
+    let folders = Vec::from_iter(stats.dirs.iter().map(|dir| printable_path(&dir.path))).join(", ");
+    let (shards, io) = (count(stats.shards.len() as u64, "shard"), io_path(&stats));
+    let mut checks = vec![Check::good("store", format!("{folders}: in use, on {shards} ({io})"))];
+    let failures = stats.dirs.iter().filter_map(|dir| dir.failure.clone());
+    checks.extend(failures.map(|it| warn(it, "check that device, and restart the process")));
+    let findings = stats.findings.iter().map(ToString::to_string);
+    checks.extend(findings.map(|it| warn(it, "unless a crash explains it, check that device")));
+    if stats.shards.iter().any(|shard| shard.errors > 0) {
+        let found = format!("{folders}: some requests have failed");
+        checks.push(warn(found, "see `blockyard stats`, and the process's log"));
+    }
+    checks
 }
 
 impl Check<'_> {

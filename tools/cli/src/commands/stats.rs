@@ -1,6 +1,8 @@
+use std::time::Duration;
+
 use anyhow::Result;
 use blockyard::Stats;
-use blockyard::stats::{DirStats, DiskUsage, ShardStats};
+use blockyard::stats::{DirStats, DiskUsage, Latency, ShardStats};
 use serde_json::{Value, json};
 
 use crate::output::{self, count, printable_path, table};
@@ -12,6 +14,8 @@ use crate::store::{StoreArgs, block_bytes, io_path};
 /// Block bytes are the blocks' own sizes. Live bytes add headers, checksums and padding. Allocated
 /// bytes add garbage and preallocated room, and with the reserve that lets a full disk be
 /// emptied are what the files take.
+///
+/// If another process has the store open, its engine is asked, and its work so far is shown too.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -27,8 +31,20 @@ pub struct Args {
 }
 
 pub fn run(Args { json, store }: Args) -> Result<()> {
-    let stats = store.open(|engine| Ok(engine.stats()?))?;
-    Ok(output::print(if json { format!("{:#}", as_json(&stats)) } else { as_text(&stats) })?)
+    let dirs = if store.has_dirs() { store.dirs_or_temp() } else { Vec::new() };
+    let running = dirs.iter().find_map(|dir| Stats::of_running(dir).transpose()).transpose()?;
+    let (in_use, stats) = match running {
+        Some(stats) => {
+            stats.findings.iter().for_each(|it| output::tell(format_args!("warning: {it}")));
+            (true, stats)
+        }
+        None => (false, store.open(|engine| Ok(engine.stats()?))?),
+    };
+    Ok(output::print(match (json, in_use) {
+        (true, _) => format!("{:#}", as_json(&stats, in_use)),
+        (false, true) => format!("{}\n\n{}", as_text(&stats), work_as_text(&stats)),
+        (false, false) => as_text(&stats),
+    })?)
 }
 
 /// Live and allocated bytes.
@@ -39,38 +55,95 @@ fn total<'a>(parts: impl IntoIterator<Item = &'a DiskUsage>) -> (u64, u64) {
 }
 
 /// Scripts depend on these fields: add to them, but never rename or remove one.
-fn as_json(stats: &Stats) -> Value {
+fn as_json(stats: &Stats, in_use: bool) -> Value {
+    // The work of an engine that was opened only to be asked says nothing.
+    let with = |mut usage: Value, work: Value| {
+        if let (true, Some(usage), Value::Object(work)) = (in_use, usage.as_object_mut(), work) {
+            usage.extend(work);
+        }
+        usage
+    };
     let shard = |(index, shard): (usize, &ShardStats)| {
         let (live, allocated) = total(&shard.dirs);
-        json!({
+        let usage = json!({
             "index": index,
             "blocks": shard.blocks,
             "block_bytes": shard.disk_bytes,
             "live_bytes": live,
             "allocated_bytes": allocated,
-        })
+        });
+        with(usage, shard_work(shard))
     };
     let dir = |dir: &DirStats| {
-        json!({
+        let usage = json!({
             "path": dir.path.to_string_lossy(),
             "direct_io": dir.direct_io,
             "live_bytes": dir.usage.live_bytes,
             "allocated_bytes": dir.usage.allocated_bytes,
             "reserve_bytes": dir.reserve_bytes,
             "failure": dir.failure,
-        })
+        });
+        with(usage, dir_work(dir))
     };
     let (live, allocated) = total(stats.dirs.iter().map(|dir| &dir.usage));
-    json!({
+    let usage = json!({
         "blocks": stats.blocks(),
         "block_bytes": block_bytes(stats),
         "live_bytes": live,
         "allocated_bytes": allocated,
         "io": stats.io.to_string(),
         "io_fallback": stats.io_fallback,
+        "findings": Value::from_iter(stats.findings.iter().map(ToString::to_string)),
+        "in_use": in_use,
         "shards": Value::from_iter(stats.shards.iter().enumerate().map(shard)),
         "dirs": Value::from_iter(stats.dirs.iter().map(dir)),
+    });
+    let limits = json!({
+        "memory_budget": stats.memory_budget,
+        "memory_used": stats.memory_used,
+        "disk_quota": stats.disk_quota,
+        "disk_used": stats.disk_used,
+    });
+    with(usage, limits)
+}
+
+fn shard_work(shard: &ShardStats) -> Value {
+    json!({
+        "memory_hits": shard.memory_hits,
+        "disk_hits": shard.disk_hits,
+        "misses": shard.misses,
+        "puts": shard.puts,
+        "removes": shard.removes,
+        "memory_evictions": shard.evictions,
+        "disk_evictions": shard.disk_evictions,
+        "expirations": shard.expirations,
+        "spills": shard.spills,
+        "compactions": shard.compactions,
+        "errors": shard.errors,
+        "queue_depth": shard.queue_depth,
+        "waiting": shard.waiting,
+        "get_latency": latency(&shard.get_latency),
+        "put_latency": latency(&shard.put_latency),
+        "remove_latency": latency(&shard.remove_latency),
     })
+}
+
+fn dir_work(dir: &DirStats) -> Value {
+    json!({
+        "read_bytes": dir.usage.read_bytes,
+        "written_bytes": dir.usage.written_bytes,
+        "evictions": dir.usage.evictions,
+        "compactions": dir.usage.compactions,
+        "errors": dir.usage.errors,
+        "read_latency": latency(&dir.read_latency),
+        "sync_latency": latency(&dir.sync_latency),
+    })
+}
+
+fn latency(latency: &Latency) -> Value {
+    let [p50, p99, max] =
+        [0.5, 0.99, 1.0].map(|it| latency.quantile(it).map(|it| it.as_nanos() as u64));
+    json!({ "count": latency.count(), "p50_ns": p50, "p99_ns": p99, "max_ns": max })
 }
 
 fn as_text(stats: &Stats) -> String {
@@ -104,6 +177,63 @@ fn as_text(stats: &Stats) -> String {
         lines.join("\n"),
         table(["shard", "blocks", "block bytes", "live", "allocated"], shards),
         table(["directory", "live", "allocated", "reserve", "O_DIRECT"], dirs),
+    ];
+    sections.join("\n\n")
+}
+
+/// What a running engine has done since it opened.
+fn work_as_text(stats: &Stats) -> String {
+    let p99 =
+        |it: &Latency| it.quantile(0.99).map_or("-".to_owned(), |it: Duration| format!("{it:.1?}"));
+    let reads = stats.shards.iter().enumerate().map(|(index, it)| {
+        let [index, memory, disk, misses, puts, queue] = [
+            index as u64,
+            it.memory_hits,
+            it.disk_hits,
+            it.misses,
+            it.puts,
+            it.queue_depth + it.waiting,
+        ]
+        .map(|number| number.to_string());
+        [index, memory, disk, misses, puts, queue, p99(&it.get_latency), p99(&it.put_latency)]
+    });
+    let upkeep = stats.shards.iter().enumerate().map(|(index, it)| {
+        [
+            index as u64,
+            it.evictions,
+            it.spills,
+            it.disk_evictions,
+            it.expirations,
+            it.compactions,
+            it.errors,
+        ]
+        .map(|number| number.to_string())
+    });
+    let dirs = stats.dirs.iter().map(|dir| {
+        [
+            printable_path(&dir.path).into_owned(),
+            show(dir.usage.read_bytes),
+            show(dir.usage.written_bytes),
+            dir.usage.errors.to_string(),
+            p99(&dir.read_latency),
+            p99(&dir.sync_latency),
+        ]
+    });
+    let quota = stats.disk_quota.map_or("no quota".to_owned(), |it| format!("quota {}", show(it)));
+    let (used, budget) = (show(stats.memory_used), show(stats.memory_budget));
+    let sections = [
+        format!(
+            "In use by another process: {used} of {budget} in memory, {quota}. Since it opened:"
+        ),
+        table(
+            ["shard", "memory hits", "disk hits", "misses", "puts", "queued", "get p99", "put p99"],
+            reads,
+        ),
+        table(
+            ["shard", "left memory", "spilled", "evicted", "expired", "compactions", "errors"],
+            upkeep,
+        ),
+        table(["directory", "read", "written", "errors", "read p99", "sync p99"], dirs),
     ];
     sections.join("\n\n")
 }

@@ -108,7 +108,10 @@ fn stats_keeps_its_json_fields_and_its_parts_add_up() {
 
     let fields = |of: &Value| Vec::from_iter(of.as_object().unwrap().keys().cloned()).join(" ");
     let usage = "live_bytes allocated_bytes";
-    assert_eq!(fields(&stats), format!("blocks block_bytes {usage} io io_fallback shards dirs"));
+    assert_eq!(
+        fields(&stats),
+        format!("blocks block_bytes {usage} io io_fallback findings in_use shards dirs")
+    );
     assert_eq!(fields(&stats["shards"][2]), format!("index blocks block_bytes {usage}"));
     assert_eq!(fields(&stats["dirs"][1]), format!("path direct_io {usage} reserve_bytes failure"));
     let sum = |parts: &str, field: &str| -> u64 {

@@ -4,6 +4,7 @@ mod bench;
 mod blocks;
 mod config;
 mod host;
+mod in_use;
 mod sandbox;
 mod stream;
 mod trees;
