@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use tokio::sync::{Mutex, Notify};
 
 use super::DiskStore;
+use super::failover::is_device_fault;
 use super::format::Serial;
 use super::format::page::Catalog;
 use super::format::record::Record;
@@ -240,17 +241,24 @@ impl DiskStore {
         };
         records.sort_by_key(|record| body(record).start);
 
-        let mut rest = &records[..];
+        let (mut rest, mut window_bytes) = (&records[..], WINDOW_BYTES);
         while let Some(first) = rest.first() {
             if self.stopping.get() {
                 return Ok(false);
             }
             let start = body(first).start;
             let count =
-                rest.iter().take_while(|record| body(record).end <= start + WINDOW_BYTES).count();
+                rest.iter().take_while(|record| body(record).end <= start + window_bytes).count();
             let (group, later) = rest.split_at(count.max(1));
             let end = group.iter().map(|record| body(record).end).max().unwrap_or(start);
-            let window = self.read_segment(segment, start..end).await?;
+            let window = match self.read_segment(segment, start..end).await {
+                // A bad sector may lie between the records.
+                Err(error) if window_bytes > 0 && is_device_fault(&error) => {
+                    window_bytes = 0;
+                    continue;
+                }
+                window => window?,
+            };
             for mut record in group.iter().copied() {
                 let lane = self.lane_with_room(&record, right).await?;
                 if matters(&record) {

@@ -10,7 +10,7 @@ use super::{DiskStore, Durability};
 use crate::{Error, ErrorKind, Result};
 
 /// Whether an error speaks of the directory or its device, and not of this process's limits.
-fn is_device_fault(error: &Error) -> bool {
+pub(super) fn is_device_fault(error: &Error) -> bool {
     let code = error.io_error().and_then(std::io::Error::raw_os_error);
     error.kind() == ErrorKind::Io
         && !matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EFBIG))

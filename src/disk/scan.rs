@@ -5,20 +5,32 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
+use super::failover::is_device_fault;
 use super::format::names::Standing;
 use super::format::page::{Catalog, Head, Kind};
 use super::format::record::Record;
 use super::format::{Seed, body};
 use super::segment::SegmentFile;
-use crate::Result;
 use crate::arena::{PAGE, Piece};
 use crate::io::{Buffers, File, Io};
 use crate::stats::{Finding, FindingKind};
+use crate::{Error, Result};
 
 const PAGES_PER_READ: u32 = 256;
 
 /// Offsets in a segment have 32 bits, so anything beyond this is not ours.
 const MAX_PAGES: u64 = (1 << 32) / PAGE as u64;
+
+/// More unreadable pages in one segment are a dead device, and each can take it seconds.
+const MAX_BAD_PAGES: u32 = 64;
+
+/// What to do about a page that the device cannot read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum BadPages {
+    Fail,
+    /// Takes it for noise. Only a caller that changes nothing may.
+    Skip,
+}
 
 pub(super) struct SegmentReader<'a> {
     pub io: &'a Io,
@@ -49,6 +61,7 @@ struct Survey {
     was_sealed: bool,
     /// The file ends inside a page, or with a frame. No file of ours does.
     is_cut: bool,
+    unreadable_pages: u32,
 }
 
 struct Frame {
@@ -62,13 +75,19 @@ impl SegmentReader<'_> {
     /// left in doubt, so that every later open sees the same.
     pub async fn recover(&self, segment: &SegmentFile) -> Result<Contents> {
         let len = self.io.len(self.file).await?;
-        let contents = match self.read_index(len).await? {
+        let index = match self.read_index(len).await {
+            Err(error) if segment.standing == Some(Standing::Sealed) => {
+                return self.read_around_index(len, error).await;
+            }
+            index => index?,
+        };
+        let contents = match index {
             Some(catalog) if segment.standing == Some(Standing::Sealed) => {
                 return Ok(Contents { catalog, len, findings: Vec::new() });
             }
             Some(catalog) => Contents { catalog, len, findings: Vec::new() },
             None => {
-                let survey = self.survey(len).await?;
+                let survey = self.survey(len, BadPages::Fail).await?;
                 let mut contents = self.salvage(&survey, segment, len).await?;
                 if survey.frames.is_empty() {
                     // It is about to be deleted, and on a full disk may have no room for an index.
@@ -86,9 +105,13 @@ impl SegmentReader<'_> {
     /// The records of a segment that has been sealed or recovered, changing nothing.
     pub async fn contents(&self) -> Result<Contents> {
         let len = self.io.len(self.file).await?;
-        let catalog = match self.read_index(len).await? {
-            Some(catalog) => catalog,
-            None => self.collect_whole_records(&self.survey(len).await?, &mut Vec::new()).await?,
+        let catalog = match self.read_index(len).await {
+            Ok(Some(catalog)) => catalog,
+            Ok(None) => {
+                let survey = self.survey(len, BadPages::Fail).await?;
+                self.collect_whole_records(&survey, &mut Vec::new()).await?
+            }
+            Err(error) => return self.read_around_index(len, error).await,
         };
         Ok(Contents { catalog, len, findings: Vec::new() })
     }
@@ -96,8 +119,31 @@ impl SegmentReader<'_> {
     /// Checks every copy of a sealed segment's headers.
     pub async fn audit(&self) -> Result<Vec<Finding>> {
         let len = self.io.len(self.file).await?;
-        let survey = Survey { was_sealed: true, ..self.survey(len).await? };
-        Ok(self.damage(&survey, self.read_index(len).await?.is_some()))
+        let survey = Survey { was_sealed: true, ..self.survey(len, BadPages::Skip).await? };
+        let index = match self.read_index(len).await {
+            Err(error) => return Ok(self.read_around_index(len, error).await?.findings),
+            Ok(index) => index,
+        };
+        Ok(self.damage(&survey, index.is_some()))
+    }
+
+    /// The records of a sealed segment whose index the device cannot read, if its frames show that
+    /// none is missing. Otherwise the error stands: it may pass, so nothing is given up for it.
+    async fn read_around_index(&self, len: u64, error: Error) -> Result<Contents> {
+        if !is_device_fault(&error) {
+            return Err(error);
+        }
+        let mut survey = self.survey(len, BadPages::Skip).await?;
+        survey.durable = survey.durable.max(survey.frames_end());
+        let catalog = self.collect_whole_records(&survey, &mut Vec::new()).await?;
+        if survey.gaps().next().is_some() || !survey.reaches_index(&catalog, len) {
+            return Err(error);
+        }
+        // One failed read may be the cable's fault, and not the sector's.
+        let detail = "the device cannot read the index at the end of the segment".to_owned();
+        let finding = (survey.unreadable_pages > 0)
+            .then(|| Finding::new(FindingKind::DamagedCopy, self.file.path(), detail));
+        Ok(Contents { catalog, len, findings: Vec::from_iter(finding) })
     }
 
     /// What is left of a segment that has no index.
@@ -142,7 +188,7 @@ impl SegmentReader<'_> {
             _ => return Ok(None),
         };
         let (mut catalog, mut intact) = (Catalog::default(), true);
-        self.for_each_page(head.first..pages, |number, page| {
+        self.for_each_page(head.first..pages, BadPages::Fail, |number, page| {
             match Head::parse(page, number, self.seed) {
                 Some((other, records)) if other == head => catalog.pages.push(records.to_vec()),
                 _ => intact = false,
@@ -152,37 +198,39 @@ impl SegmentReader<'_> {
         Ok(intact.then_some(catalog))
     }
 
-    async fn survey(&self, len: u64) -> Result<Survey> {
+    async fn survey(&self, len: u64, bad_pages: BadPages) -> Result<Survey> {
         let (mut survey, pages) = (Survey::default(), whole_pages(len));
-        self.for_each_page(0..pages, |number, page| {
-            let is_last = number + 1 == pages;
-            let is_blank = page == [0; PAGE];
-            survey.was_sealed = is_last && !is_blank;
-            match Head::parse(page, number, self.seed) {
-                Some((head, _)) if head.kind == Kind::Index => {
-                    survey.index = Some(head.first);
-                    // One that is not at the end may have reached the disk before its frames did.
-                    if is_last {
+        let unreadable_pages = self
+            .for_each_page(0..pages, bad_pages, |number, page| {
+                let is_last = number + 1 == pages;
+                let is_blank = page == [0; PAGE];
+                survey.was_sealed = is_last && !is_blank;
+                match Head::parse(page, number, self.seed) {
+                    Some((head, _)) if head.kind == Kind::Index => {
+                        survey.index = Some(head.first);
+                        // One that is not at the end may have reached the disk before its frames did.
+                        if is_last {
+                            survey.durable = survey.durable.max(head.durable);
+                        }
+                        return;
+                    }
+                    Some((head, records)) => {
+                        let frame = || Frame {
+                            // Past the end of the file there is nothing to read, whatever it says.
+                            end: head.end().min(u64::from(pages) + 1) as u32,
+                            records: records.to_vec(),
+                            intact_copies: 0,
+                        };
+                        survey.frames.entry(head.first).or_insert_with(frame).intact_copies += 1;
                         survey.durable = survey.durable.max(head.durable);
                     }
-                    return;
+                    None if is_blank => return,
+                    None => {}
                 }
-                Some((head, records)) => {
-                    let frame = || Frame {
-                        // Past the end of the file there is nothing to read, whatever it says.
-                        end: head.end().min(u64::from(pages) + 1) as u32,
-                        records: records.to_vec(),
-                        intact_copies: 0,
-                    };
-                    survey.frames.entry(head.first).or_insert_with(frame).intact_copies += 1;
-                    survey.durable = survey.durable.max(head.durable);
-                }
-                None if is_blank => return,
-                None => {}
-            }
-            survey.last_written = Some(number);
-        })
-        .await?;
+                survey.last_written = Some(number);
+            })
+            .await?;
+        survey.unreadable_pages = unreadable_pages;
         survey.is_cut =
             !len.is_multiple_of(PAGE as u64) || (1..=survey.frames_end()).contains(&pages);
         survey.was_sealed &= !survey.is_cut;
@@ -272,16 +320,35 @@ impl SegmentReader<'_> {
         Ok(())
     }
 
+    /// Gives the number of pages that it skipped.
     async fn for_each_page(
         &self,
         pages: Range<u32>,
+        bad_pages: BadPages,
         mut visit: impl FnMut(u32, &[u8]),
-    ) -> Result<()> {
+    ) -> Result<u32> {
+        let mut skipped = 0;
         for part in parts_of(pages) {
-            let bytes = self.read_pages(part.clone()).await?;
-            part.zip(bytes.chunks_exact(PAGE)).for_each(|(number, page)| visit(number, page));
+            match self.read_pages(part.clone()).await {
+                Ok(bytes) => {
+                    part.zip(bytes.chunks_exact(PAGE)).for_each(|(at, page)| visit(at, page))
+                }
+                Err(error) if bad_pages == BadPages::Skip && is_device_fault(&error) => {
+                    for number in part {
+                        match self.read_pages(number..number + 1).await {
+                            Ok(page) => visit(number, &page),
+                            Err(error) if is_device_fault(&error) && skipped < MAX_BAD_PAGES => {
+                                skipped += 1;
+                                visit(number, &[0xff; PAGE]);
+                            }
+                            Err(error) => return Err(error),
+                        }
+                    }
+                }
+                Err(error) => return Err(error),
+            }
         }
-        Ok(())
+        Ok(skipped)
     }
 
     /// Pages past the end of the file read as blank.

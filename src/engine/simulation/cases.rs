@@ -486,3 +486,40 @@ fn the_documented_example_has_the_documented_bytes() {
         }
     }
 }
+
+#[test]
+fn an_unreadable_sector_of_a_sealed_segment_costs_at_most_its_block_and_is_repaired() {
+    let (machine, ids) = (Machine::new(1), ["a", "b", "c"]);
+    let mut process = open(&machine, persistent());
+    let stopped = process.stopped();
+    process.finish(async |engine| {
+        for id in ids {
+            engine.put(id, id.repeat(PAGE), DiskOnly).await.unwrap();
+        }
+        stopped.await.unwrap();
+    });
+    let is_segment = |(path, _): &(PathBuf, u64)| path.starts_with("/a/segments");
+    let (path, len) = machine.files().into_iter().find(is_segment).unwrap();
+    let mut lost_in_all = 0;
+    for offset in (0..len).step_by(PAGE) {
+        let machine = machine.after(Crash::Kill, 1);
+        machine.spoil_sector(&path, offset);
+        open(&machine, persistent()).finish(async |engine| {
+            let lost = engine.verify(|_| ()).await.unwrap();
+            assert_eq!(lost.damaged.len() + lost.findings.len().min(1), 1, "at {offset}: {lost:?}");
+            lost_in_all += lost.damaged.len();
+            engine.repair(|_| ()).await.unwrap();
+            let after = engine.verify(|_| ()).await.unwrap();
+            assert!(
+                after.damaged.is_empty() && after.findings.is_empty(),
+                "at {offset}: {after:?}"
+            );
+            let kept = engine.list("").await.unwrap();
+            assert_eq!(kept.len(), ids.len() - lost.damaged.len());
+            for id in kept {
+                assert_eq!(get(engine, id.as_str()).await, holds(id.as_str().repeat(PAGE)));
+            }
+        });
+    }
+    assert_eq!(lost_in_all, ids.len());
+}

@@ -74,6 +74,8 @@ struct State {
     random: Rng,
     policy: Policy,
     capacity: u64,
+    /// Files, and the offset in each of a sector that cannot be read.
+    bad_sectors: Vec<(PathBuf, u64)>,
     in_flight: Vec<Submitted>,
     /// Counts completed operations.
     now: u64,
@@ -117,6 +119,7 @@ impl Machine {
             random,
             policy: Box::new(|_, _| false),
             capacity: u64::MAX,
+            bad_sectors: Vec::new(),
             in_flight: Vec::new(),
             now: 0,
             syncs: 0,
@@ -257,6 +260,11 @@ impl Machine {
         self.0.borrow_mut().tree.file_at(path).flip(offset, bit);
     }
 
+    /// Makes every read that covers `offset` fail, until the next crash.
+    pub fn spoil_sector(&self, path: &Path, offset: u64) {
+        self.0.borrow_mut().bad_sectors.push((path.to_owned(), offset));
+    }
+
     /// The offsets of a file's pages that have been written, and are durable.
     pub fn pages_at_rest(&self, path: &Path) -> Vec<u64> {
         self.0.borrow_mut().tree.file_at(path).pages_at_rest()
@@ -306,6 +314,10 @@ impl State {
         buffer: &mut [u8],
         fault: Option<Fault>,
     ) -> io::Result<Outcome> {
+        let span = offset..offset + buffer.len() as u64;
+        if self.bad_sectors.iter().any(|(path, at)| path == file.path() && span.contains(at)) {
+            return Err(Fault::ReadError.error());
+        }
         let len = match fault {
             Some(Fault::Short) => self.some_pages_of(buffer.len()),
             Some(fault) => return Err(fault.error()),
