@@ -2,10 +2,11 @@
 //!
 //! Callers are tasks on an ordinary multi-thread tokio runtime. `BENCH_DIR` picks the filesystem.
 
+#[path = "support/fio.rs"]
+mod fio;
 mod support;
 
 use std::path::Path;
-use std::process::Command;
 use std::time::Instant;
 use std::{env, fs};
 
@@ -17,11 +18,6 @@ const SHARDS: usize = 2;
 const IN_FLIGHT: usize = 64;
 const DATA_BYTES: usize = 1 << 30;
 const DURABLE_BYTES: usize = 128 << 20;
-
-/// The engine's buffers are huge pages, which make large transfers several times faster on some
-/// devices. This gives fio the same.
-const HUGE_PAGE_MALLOC: &str = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=0x4000000:\
-    glibc.malloc.mmap_threshold=0x2000000:glibc.malloc.trim_threshold=0x40000000";
 
 fn main() {
     let parent = env::var("BENCH_DIR").unwrap_or(env!("CARGO_TARGET_TMPDIR").to_owned());
@@ -124,19 +120,14 @@ impl Bench<'_> {
 
     fn fio(&self, size: usize, bytes: usize, options: &[&str]) -> f64 {
         fs::create_dir_all(self.dir.join("fio")).unwrap();
-        let output = Command::new("fio")
-            .env("GLIBC_TUNABLES", HUGE_PAGE_MALLOC)
-            .current_dir(self.dir.join("fio"))
-            .args(["--name=peer", "--ioengine=io_uring", "--direct=1", "--fallocate=posix"])
-            .args(["--thread", "--group_reporting", "--output-format=json"])
-            .args([format!("--bs={size}"), format!("--size={}", bytes / SHARDS)])
-            .args([format!("--numjobs={SHARDS}"), format!("--iodepth={}", IN_FLIGHT / SHARDS)])
-            .args(options)
-            .output()
-            .expect("fio is installed (on Debian: apt-get install fio)");
-        assert!(output.status.success(), "fio: {}", String::from_utf8_lossy(&output.stderr));
-        let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
-        ["read", "write"].iter().map(|side| report["jobs"][0][side]["iops"].as_f64().unwrap()).sum()
+        let job = format!(
+            "--bs={size} --size={} --numjobs={SHARDS} --iodepth={} {}",
+            bytes / SHARDS,
+            IN_FLIGHT / SHARDS,
+            options.join(" "),
+        );
+        let report = fio::run(&self.dir.join("fio"), &job);
+        ["read", "write"].iter().map(|side| report[side]["iops"].as_f64().unwrap()).sum()
     }
 
     fn delete_fio_files(&self) {

@@ -1,6 +1,8 @@
 //! 100-byte lines over loopback, from the socket to a consumer that visits every record, beside a
 //! loop that only reads and counts them. `cargo bench --bench stream [ROW]`.
 
+#[path = "support/fio.rs"]
+mod fio;
 mod support;
 
 use std::hint::black_box;
@@ -21,6 +23,8 @@ const LINE_BYTES: usize = 100;
 const LINES_PER_WRITE: usize = 2560;
 const BLOCK_INTERVAL: Duration = Duration::from_millis(50);
 const BATCH_INTERVAL: Duration = Duration::from_millis(100);
+/// Long enough that a cold arena and the wait for the last batch are a small part of it.
+const ROUND: Duration = Duration::from_secs(5);
 const UNIT: &str = "k lines/s";
 
 fn main() {
@@ -29,19 +33,18 @@ fn main() {
     let persistent = || scratch().persistent(SyncMode::Always);
     let short =
         || ReceiverTracker::builder().block_interval(BLOCK_INTERVAL).batch_interval(BATCH_INTERVAL);
-    let (brief, long) = (Duration::from_secs(2), Duration::from_secs(5));
-    let bare = ("bare loop", || bare_loop(brief));
-    let lesser = ("min(loop, fio)", || bare_loop(brief).min(fio_write(dir.path(), brief)));
+    let bare = ("bare loop", || bare_loop(ROUND));
+    let lesser = ("min(loop, fio)", || bare_loop(ROUND).min(fio_write(dir.path(), ROUND)));
 
-    compare("scratch", UNIT, || throughput(scratch(), short(), brief), bare);
+    compare("scratch", UNIT, || throughput(scratch(), short(), ROUND), bare);
     let defaults = ReceiverTracker::builder;
-    compare("default intervals", UNIT, || throughput(scratch(), defaults(), long), bare);
+    compare("default intervals", UNIT, || throughput(scratch(), defaults(), ROUND), bare);
     if Command::new("fio").arg("--version").output().is_ok() {
-        compare("persistent", UNIT, || throughput(persistent(), short(), brief), lesser);
+        compare("persistent", UNIT, || throughput(persistent(), short(), ROUND), lesser);
         compare(
             "durable, default intervals",
             UNIT,
-            || throughput(persistent(), defaults(), long),
+            || throughput(persistent(), defaults(), ROUND),
             lesser,
         );
     } else {
@@ -49,7 +52,7 @@ fn main() {
     }
     for (row, config) in [("latency", scratch()), ("latency, durable", persistent())] {
         if is_chosen(row) {
-            let waits = waits(config, short(), long);
+            let waits = waits(config, short(), ROUND);
             let at = |share: f64| waits[((waits.len() - 1) as f64 * share) as usize];
             let goal = BLOCK_INTERVAL + BATCH_INTERVAL + Duration::from_millis(20);
             let (median, p99, most) = (at(0.5), at(0.99), at(1.0));
@@ -156,14 +159,10 @@ fn consume<T: Send>(
 
 /// fio's sequential direct writes, with the final sync, in thousands of lines' worth a second.
 fn fio_write(dir: &Path, duration: Duration) -> f64 {
-    let options = "--name=stream --rw=write --bs=1m --size=1g --numjobs=2 --iodepth=32 --direct=1 \
-        --ioengine=io_uring --end_fsync=1 --time_based --group_reporting --unlink=1 \
-        --output-format=json";
-    let mut fio = Command::new("fio");
-    fio.args(options.split(' ')).arg(format!("--runtime={}", duration.as_secs())).current_dir(dir);
-    // With huge pages for its buffers, as the engine has, fio is much faster.
-    let output = fio.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1").output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let report: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
-    report["jobs"][0]["write"]["bw_bytes"].as_f64().unwrap() / LINE_BYTES as f64 / 1e3
+    let job = format!(
+        "--rw=write --bs=1m --size=1g --numjobs=2 --iodepth=32 --end_fsync=1 --unlink=1 \
+         --time_based --runtime={}",
+        duration.as_secs()
+    );
+    fio::run(dir, &job)["write"]["bw_bytes"].as_f64().unwrap() / LINE_BYTES as f64 / 1e3
 }

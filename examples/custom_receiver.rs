@@ -7,8 +7,8 @@ use std::env;
 use std::time::{Duration, UNIX_EPOCH};
 
 use blockyard::blocking::Engine;
-use blockyard::stream::{Exit, Receiver, ReceiverError, ReceiverSupervisor, ReceiverTracker};
-use blockyard::{Config, SyncMode};
+use blockyard::stream::{Exit, Receiver, ReceiverSupervisor, ReceiverTracker};
+use blockyard::{BoxError, Config, SyncMode};
 
 /// Stands in for a message broker.
 struct EventLog {
@@ -23,7 +23,7 @@ impl EventLog {
 }
 
 impl Receiver for EventLog {
-    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, ReceiverError> {
+    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
         let mut offset = match supervisor.last_metadata() {
             Some(stored) => str::from_utf8(&stored)?.parse()?,
             None => 0,

@@ -31,11 +31,6 @@ pub(crate) fn take_counted<'a>(input: &mut &'a [u8]) -> &'a [u8] {
     input.split_off(..input.len().min(len.into())).unwrap_or_default()
 }
 
-/// A new directory, in memory if the host has a place for that.
-pub(crate) fn directory() -> tempfile::TempDir {
-    tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap()
-}
-
 #[test]
 fn every_target_passes_its_seeds_and_some_changes_to_them() {
     let mut rng = fastrand::Rng::with_seed(1);

@@ -1,5 +1,10 @@
 //! The limits past which the engine refuses a request or a configuration.
 
+use std::fmt::Debug;
+use std::ops::RangeInclusive;
+
+use crate::{Error, Result};
+
 /// The longest block id, in bytes of UTF-8.
 pub const MAX_ID_BYTES: usize = 1024;
 
@@ -17,3 +22,17 @@ pub const MAX_DIRS: usize = 256;
 
 /// The smallest memory budget: 64 KiB.
 pub const MIN_MEMORY_BYTES: u64 = 64 << 10;
+
+/// Refuses a setting outside `range`.
+pub(crate) fn within<T>(name: &str, value: T, range: RangeInclusive<T>) -> Result<()>
+where
+    T: Debug + PartialOrd,
+{
+    if range.contains(&value) {
+        return Ok(());
+    }
+    let (least, most) = range.into_inner();
+    Err(Error::invalid_config(format!(
+        "{name} is {value:?}; it must be from {least:?} to {most:?}"
+    )))
+}

@@ -1,11 +1,17 @@
-//! Keeping callers' code off the shards' threads, where it would stall every block that they own.
+//! Callers' code and the shards' threads, where slow work would stall every block that they own.
 
 use std::cell::Cell;
 
+use futures_util::future::LocalBoxFuture;
+
 use crate::{Error, ErrorKind, Result};
+
+/// Makes a caller's task, on the thread that will run it.
+pub(crate) type MakeTask = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
 
 thread_local! {
     static IS_SHARD: Cell<bool> = const { Cell::new(false) };
+    static HOSTS_CALLERS: Cell<bool> = const { Cell::new(false) };
 }
 
 pub(crate) fn become_shard_thread() {
@@ -14,6 +20,16 @@ pub(crate) fn become_shard_thread() {
 
 pub(crate) fn on_shard_thread() -> bool {
     IS_SHARD.get()
+}
+
+pub(crate) fn begin_hosting_callers() {
+    HOSTS_CALLERS.set(true);
+}
+
+/// Whether a caller has started a task on this shard's thread. It may have started others, so this
+/// stays true.
+pub(crate) fn hosts_callers() -> bool {
+    HOSTS_CALLERS.get()
 }
 
 /// Runs `work` here, or on the runtime's pool if this is a shard's thread.

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use blockyard::StorageLevel::{DiskOnly, MemoryAndDisk};
-use blockyard::stream::{Exit, Receiver, ReceiverError, ReceiverSupervisor, ReceiverTracker};
-use blockyard::{Config, Engine, PutOptions, SyncMode};
+use blockyard::stream::{Exit, Receiver, ReceiverSupervisor, ReceiverTracker};
+use blockyard::{BoxError, Config, Engine, PutOptions, SyncMode};
 use support::{Sandbox, copy_tree};
 
 const SIZES: [usize; 6] = [0, 1, 300, 4096, 70_000, 140_000];
@@ -28,7 +28,7 @@ fn contents(size: usize) -> Vec<u8> {
 struct Source;
 
 impl Receiver for Source {
-    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, ReceiverError> {
+    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
         if let Some(offset) = supervisor.last_metadata() {
             assert_eq!(offset, OFFSET);
             return Ok(Exit::Finished);

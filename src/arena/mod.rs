@@ -230,6 +230,19 @@ mod tests {
     }
 
     #[test]
+    fn a_long_write_changes_exactly_its_bytes_at_any_alignment() {
+        let mut source = vec![0; 600 << 10];
+        fastrand::Rng::with_seed(1).fill(&mut source);
+        let mut piece = Piece::standalone(source.len() + PAGE).unwrap();
+        for (offset, skipped) in [(0, 0), (1, 0), (16, 7), (31, 2)] {
+            let mut expected = piece.to_vec();
+            expected[offset..][..source.len() - skipped].copy_from_slice(&source[skipped..]);
+            piece.write(offset, &source[skipped..]);
+            assert!(piece[..] == expected);
+        }
+    }
+
+    #[test]
     fn a_block_needs_no_contiguous_room() {
         let mut arena = arena(8);
         let mut pages: Vec<_> = (0..8).map(|_| arena.allocate_contiguous(PAGE)).collect();

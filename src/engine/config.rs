@@ -76,7 +76,7 @@ pub enum IoMode {
     Auto,
     /// io_uring, or an error that says why it is not available.
     Uring,
-    /// Ordinary system calls on a pool of threads.
+    /// Ordinary system calls on a pool of threads, and Linux AIO for reads where the host allows it.
     Blocking,
 }
 

@@ -4,7 +4,6 @@ use std::sync::{Arc, OnceLock, mpsc as std_mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use futures_util::future::LocalBoxFuture;
 use tokio::runtime;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::coop::unconstrained;
@@ -18,7 +17,7 @@ use super::publisher::Publisher;
 use super::{host, stats_socket};
 use crate::disk::Durability;
 use crate::io::{Claim, Root, Runtime};
-use crate::offload::{become_shard_thread, on_shard_thread};
+use crate::offload::{MakeTask, become_shard_thread, begin_hosting_callers, on_shard_thread};
 use crate::shard::{self, Cluster, Seat, shard_panicked};
 use crate::{Error, ErrorKind, Result};
 
@@ -27,9 +26,6 @@ const TASK_QUEUE: usize = 64;
 
 /// A lock that is waited for is tried this often. The kernel offers no wait that can be given up.
 const LOCK_RETRY: Duration = Duration::from_millis(20);
-
-/// Makes a caller's task, on the thread that will run it.
-pub(super) type MakeTask = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
 
 /// How the engine ended, once it has.
 type Ending = watch::Receiver<Option<Result<()>>>;
@@ -204,6 +200,7 @@ fn run_shard(
         runtime_id.get_or_init(|| runtime::Handle::current().id());
         spawn_local(async move {
             while let Some(make) = tasks.recv().await {
+                begin_hosting_callers();
                 spawn_local(make());
             }
         });

@@ -19,6 +19,11 @@ mod removal;
 mod shard_task;
 #[cfg(test)]
 pub(crate) mod simulation;
+#[cfg(all(fuzzing, not(test)))]
+#[allow(dead_code, reason = "the fuzzer needs a part of it")]
+pub(crate) mod simulation {
+    pub(crate) mod process;
+}
 mod state;
 mod stats;
 mod stats_socket;

@@ -1,7 +1,6 @@
 //! A configuration checked against the host, with every default filled in.
 
 use std::collections::BTreeSet;
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -9,7 +8,7 @@ use super::config::{Config, IoMode, Pinning, SyncMode};
 use super::host::Host;
 use crate::disk::{DiskSettings, Durability, Placement};
 use crate::io::{Tenure, outside};
-use crate::limits::{MAX_DIRS, MAX_SHARDS, MIN_MEMORY_BYTES};
+use crate::limits::{MAX_DIRS, MAX_SHARDS, MIN_MEMORY_BYTES, within};
 use crate::shard::ShardSettings;
 use crate::{Error, Result};
 
@@ -148,14 +147,6 @@ fn assign_cpus(config: &Config, host: &Host) -> Result<Vec<Option<usize>>> {
         }
     }
     Ok(cpus.iter().copied().map(Some).collect())
-}
-
-fn within(name: &str, value: u64, range: RangeInclusive<u64>) -> Result<()> {
-    if range.contains(&value) {
-        return Ok(());
-    }
-    let (least, most) = range.into_inner();
-    Err(Error::invalid_config(format!("{name} is {value}; it must be from {least} to {most}")))
 }
 
 #[cfg(test)]

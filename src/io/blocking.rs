@@ -9,28 +9,44 @@ use futures_util::stream::FuturesUnordered;
 use rustix::fs::{FallocateFlags, fallocate};
 use tokio::task::{JoinHandle, spawn_blocking};
 
+use super::aio::AioReads;
 use super::op::{Backend, Completion, Handle, Op, Outcome};
 
 #[derive(Default)]
 pub(super) struct Blocking {
     running: FuturesUnordered<JoinHandle<Completion>>,
+    reads: Option<AioReads>,
+}
+
+impl Blocking {
+    /// Spares the pool the reads that the kernel can do by itself, if the host allows that.
+    pub fn with_aio() -> Self {
+        let reads = AioReads::new().inspect_err(|cause| tracing::debug!(%cause, "no Linux AIO"));
+        Self { reads: reads.ok(), ..Self::default() }
+    }
 }
 
 impl Backend for Blocking {
-    fn start(&mut self, ticket: usize, mut op: Op) {
-        self.running.push(spawn_blocking(move || Completion {
-            ticket,
-            result: perform(&mut op),
-            op,
-        }));
+    fn start(&mut self, ticket: usize, op: Op) {
+        match (&mut self.reads, &op) {
+            (Some(reads), Op::Read { .. }) => reads.start(ticket, op),
+            _ => self.running.push(on_pool(ticket, op)),
+        }
     }
 
     fn poll(&mut self, cx: &mut Context<'_>, completed: &mut Vec<Completion>) -> io::Result<()> {
+        if let Some(reads) = &mut self.reads {
+            reads.poll(cx, completed, |ticket, op| self.running.push(on_pool(ticket, op)))?;
+        }
         while let Poll::Ready(Some(completion)) = self.running.poll_next_unpin(cx) {
             completed.push(completion?);
         }
         Ok(())
     }
+}
+
+fn on_pool(ticket: usize, mut op: Op) -> JoinHandle<Completion> {
+    spawn_blocking(move || Completion { ticket, result: perform(&mut op), op })
 }
 
 fn perform(op: &mut Op) -> io::Result<Outcome> {

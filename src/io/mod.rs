@@ -3,14 +3,17 @@
 //! [`Io`] turns a back end's submit-and-complete into futures. An operation starts when its future
 //! is made and runs to its end even if the future is dropped, because the back end owns its buffer.
 
+mod aio;
 mod blocking;
 mod buffers;
 mod claim;
 mod op;
 pub(crate) mod outside;
+mod queue;
 mod runtime;
 mod scratch;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
+#[cfg_attr(fuzzing, allow(dead_code, reason = "the fuzzer needs a part of it"))]
 pub(crate) mod sim;
 #[cfg(test)]
 mod tests;
@@ -35,6 +38,10 @@ pub(crate) use self::op::{File, OpenMode};
 pub(crate) use self::runtime::Runtime;
 use crate::arena::{PAGE, Piece};
 use crate::{Error, Result};
+
+/// Reads that completed together are delivered this much a round. The requests that follow from the
+/// first then reach the device while the rest are being checked.
+const ROUND_READ_BYTES: usize = 16 << 10;
 
 /// A shard's only source of time.
 pub(crate) trait Clock {
@@ -79,7 +86,17 @@ impl Io {
     pub fn drive(&self, cx: &mut Context<'_>) -> Result<()> {
         let Driver { backend, tickets, in_flight, completed } = &mut *self.0.borrow_mut();
         backend.poll(cx, completed).map_err(|cause| Error::io("submit I/O", cause))?;
-        for Completion { ticket, op, result } in completed.drain(..) {
+        let mut read_bytes = 0;
+        let round = completed.iter().take_while(|completion| {
+            let has_room = read_bytes < ROUND_READ_BYTES;
+            read_bytes += completion.op.read_bytes();
+            has_room
+        });
+        let round = round.count();
+        if round < completed.len() {
+            cx.waker().wake_by_ref();
+        }
+        for Completion { ticket, op, result } in completed.drain(..round) {
             let output = match conclude(op, result) {
                 Progress::Done(output) => output,
                 Progress::Again(rest) => {

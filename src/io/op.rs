@@ -95,7 +95,7 @@ pub(crate) struct Completion {
 
 pub(crate) enum Handle {
     Os(fs::File),
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     Simulated {
         inode: usize,
         direct: bool,
@@ -124,7 +124,7 @@ impl File {
     pub(super) fn os(&self) -> io::Result<&fs::File> {
         match self.handle() {
             Handle::Os(file) => Ok(file),
-            #[cfg(test)]
+            #[cfg(any(test, fuzzing))]
             Handle::Simulated { .. } => Err(io::Error::other("not a real file")),
         }
     }
@@ -155,6 +155,14 @@ impl Op {
             Self::CreateDir { path } => ("create the directory", path),
             Self::SyncDir { path } => ("sync the directory", path),
             Self::List { path } => ("list", path),
+        }
+    }
+
+    /// How much this reads at most.
+    pub(super) fn read_bytes(&self) -> usize {
+        match self {
+            Self::Read { buffer, filled, .. } => buffer.len() - filled,
+            _ => 0,
         }
     }
 

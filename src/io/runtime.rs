@@ -59,9 +59,8 @@ impl Runtime {
                     main(Io::new(backend)).await
                 })
             }
-            Self::Blocking(runtime) => {
-                LocalSet::new().block_on(&runtime, main(Io::new(Blocking::default())))
-            }
+            Self::Blocking(runtime) => LocalSet::new()
+                .block_on(&runtime, async { main(Io::new(Blocking::with_aio())).await }),
         }
     }
 

@@ -27,6 +27,7 @@ use tokio_uring::{InFlightOneshot, OneshotOutputTransform, UnsubmittedOneshot};
 
 use super::blocking::Blocking;
 use super::op::{Backend, Completion, File, Handle, Op, Outcome};
+use super::queue::Queue;
 
 /// The most reads, writes and syncs in flight. It is small enough for a 64 KiB memlock limit.
 const DATA_DEPTH: u32 = 128;
@@ -66,7 +67,7 @@ impl Uring {
         // SAFETY: `DataRing` owns both, and drops this before the ring closes its descriptor.
         let readiness =
             unsafe { AsyncFd::register_with_interest(ring.as_raw_fd(), Interest::READABLE) }?;
-        let data = DataRing { readiness, ring, queued: VecDeque::new(), in_flight: Slab::new() };
+        let data = DataRing { readiness, ring, queue: Queue::default(), in_flight: Slab::new() };
         Ok(Self { data, names: NameRing::default(), rest: Blocking::default() })
     }
 }
@@ -75,7 +76,7 @@ impl Backend for Uring {
     fn start(&mut self, ticket: usize, op: Op) {
         match op {
             Op::Read { .. } | Op::Write { .. } | Op::Sync { .. } => {
-                self.data.queued.push_back((ticket, op))
+                self.data.queue.push(ticket, op)
             }
             Op::SetLen { .. } | Op::Len { .. } | Op::SyncDir { .. } | Op::List { .. } => {
                 self.rest.start(ticket, op);
@@ -160,36 +161,33 @@ struct DataRing {
     /// Declared first, so that it leaves epoll before the ring's descriptor closes.
     readiness: AsyncFd<RawFd>,
     ring: IoUring,
-    queued: VecDeque<(usize, Op)>,
+    queue: Queue,
     /// Never more than the submission queue holds, so neither queue can overflow.
     in_flight: Slab<Prepared>,
 }
 
 impl DataRing {
     fn poll(&mut self, cx: &mut Context<'_>, completed: &mut Vec<Completion>) -> io::Result<()> {
-        if self.queued.is_empty() && self.in_flight.is_empty() {
+        if self.in_flight.is_empty() && !self.queue.has_ready() {
             return Ok(());
         }
-        self.enqueue(completed)?;
-        if !self.ring.submission().is_empty() {
-            self.ring.submit().or_else(pass_if_transient)?;
-        }
+        self.submit(completed)?;
         // Readiness is cleared before reaping, so a completion that lands later wakes us again.
         while let Poll::Ready(ready) = self.readiness.poll_read_ready(cx) {
             ready?.clear_ready();
         }
         self.reap(completed);
-        let has_room = self.in_flight.len() < DATA_DEPTH as usize;
-        if (has_room && !self.queued.is_empty()) || !self.ring.submission().is_empty() {
+        self.submit(completed)?;
+        if !self.ring.submission().is_empty() {
             cx.waker().wake_by_ref();
         }
         Ok(())
     }
 
-    fn enqueue(&mut self, completed: &mut Vec<Completion>) -> io::Result<()> {
+    fn submit(&mut self, completed: &mut Vec<Completion>) -> io::Result<()> {
         let mut submissions = self.ring.submission();
         while self.in_flight.len() < DATA_DEPTH as usize
-            && let Some((ticket, op)) = self.queued.pop_front()
+            && let Some((ticket, op)) = self.queue.pop()
         {
             match prepare(ticket, op) {
                 Ok((prepared, entry)) => {
@@ -200,15 +198,24 @@ impl DataRing {
                     unsafe { submissions.push(&entry) }.map_err(io::Error::other)?;
                     slot.insert(prepared);
                 }
-                Err(refused) => completed.push(refused),
+                Err(refused) => {
+                    self.queue.finish(&refused.op);
+                    completed.push(refused);
+                }
             }
+        }
+        drop(submissions);
+        if !self.ring.submission().is_empty() {
+            self.ring.submit().or_else(pass_if_transient)?;
         }
         Ok(())
     }
 
     fn reap(&mut self, completed: &mut Vec<Completion>) {
         for entry in self.ring.completion() {
-            completed.push(self.in_flight.remove(entry.user_data() as usize).complete(&entry));
+            let prepared = self.in_flight.remove(entry.user_data() as usize);
+            self.queue.finish(&prepared.op);
+            completed.push(prepared.complete(&entry));
         }
     }
 }

@@ -242,7 +242,13 @@ impl Reservation {
             for start in (0..piece.len()).step_by(STEP_BYTES) {
                 let step = start..piece.len().min(start + STEP_BYTES);
                 piece.populate(step.clone());
-                data.copy_to_slice(&mut piece[step.clone()]);
+                let mut offset = start;
+                while offset < step.end {
+                    let len = data.chunk().len().min(step.end - offset);
+                    piece.write(offset, &data.chunk()[..len]);
+                    data.advance(len);
+                    offset += len;
+                }
                 if step.len() == STEP_BYTES && data.has_remaining() {
                     futures_lite::future::yield_now().await;
                 }

@@ -12,6 +12,7 @@ mod port;
 mod report;
 mod request;
 mod room;
+mod rounds;
 mod serve;
 mod spill;
 mod state;
@@ -22,9 +23,8 @@ mod turns;
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
-use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use futures_util::FutureExt;
@@ -45,9 +45,6 @@ use crate::io::{Clock, Io, Root};
 use crate::memory::MemoryStore;
 use crate::stats::{IoPath, ShardStats};
 use crate::{Result, StorageLevel};
-
-/// Rounds that a busy shard runs before it lets its thread's other tasks and timers have a go.
-const ROUNDS_PER_POLL: usize = 8;
 
 #[derive(Clone, Copy)]
 pub(crate) struct ShardSettings {
@@ -107,7 +104,7 @@ pub(crate) async fn run(
         shard.cluster.leave_report(shard.report(0));
         outcome
     };
-    let outcome = AssertUnwindSafe(drive(&port, &io, life)).catch_unwind().await;
+    let outcome = AssertUnwindSafe(rounds::drive(&port, &io, life)).catch_unwind().await;
     let outcome = outcome.unwrap_or_else(|_| Err(shard_panicked()));
     port.bury(outcome.as_ref().err().cloned());
     let drained = poll_fn(|cx| match io.drive(cx) {
@@ -116,28 +113,6 @@ pub(crate) async fn run(
     });
     let drained = drained.await;
     outcome.and(drained)
-}
-
-/// Runs `work` in rounds, and submits its I/O after each. Whatever would wake it rings the inbox's
-/// bell instead, which costs nothing while the shard is awake.
-async fn drive(port: &Arc<Port>, io: &Io, work: impl Future<Output = Result<()>>) -> Result<()> {
-    let (mut work, bell) = (pin!(work), Waker::from(port.clone()));
-    poll_fn(|thread| {
-        let cx = &mut Context::from_waker(&bell);
-        for _ in 0..ROUNDS_PER_POLL {
-            port.inbox.begin_round();
-            if let Poll::Ready(outcome) = work.as_mut().poll(cx) {
-                return Poll::Ready(outcome);
-            }
-            io.drive(cx)?;
-            if port.inbox.try_sleep(thread.waker()) {
-                return Poll::Pending;
-            }
-        }
-        thread.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await
 }
 
 impl Shard {

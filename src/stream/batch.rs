@@ -17,8 +17,8 @@ use crate::{Error, ErrorKind, Result};
 
 /// The micro-batches, oldest first, as a [`Stream`]. An interval without records makes no batch.
 ///
-/// It ends once the receivers have and every batch is acknowledged; if the streams failed, its last
-/// item is the error. Dropping it stops the receivers, and leaves what is unacknowledged in the
+/// It ends once the receivers have and every batch is acknowledged. If the streams fail, its last
+/// item is the error, even while earlier batches are held. Dropping it stops the receivers, and leaves what is unacknowledged in the
 /// store for the next tracker.
 pub struct Batches {
     link: Link,

@@ -15,6 +15,7 @@ use super::store::Store;
 use super::supervisor::Post;
 use super::{Batches, MAX_PUSH_BYTES, PidRateEstimator, Receiver, ReceiverTracker, tracker};
 use crate::engine::blocking::wait;
+use crate::limits::within;
 use crate::{Engine, Error, ErrorKind, Result};
 
 const INTERVALS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(86_400);
@@ -158,19 +159,6 @@ impl Settings {
         within("max_backlog_bytes", self.max_backlog_bytes.unwrap_or(1), 1..=u64::MAX)?;
         self.estimator.as_ref().map_or(Ok(()), PidRateEstimator::check)
     }
-}
-
-pub(super) fn within<T>(name: &str, value: T, range: RangeInclusive<T>) -> Result<()>
-where
-    T: Debug + PartialOrd,
-{
-    if range.contains(&value) {
-        return Ok(());
-    }
-    let (least, most) = range.into_inner();
-    Err(Error::invalid_config(format!(
-        "{name} is {value:?}; it must be from {least:?} to {most:?}"
-    )))
 }
 
 impl Debug for Builder {

@@ -2,6 +2,7 @@
 
 use std::mem;
 
+use bytes::BytesMut;
 use memchr::{memchr, memrchr};
 
 use super::framing::{Framing, PREFIX_BYTES, Run, count_lines, prefixed_len, without_cr};
@@ -57,6 +58,14 @@ impl Deframer {
             _ if !self.is_within_record() => None,
             Framing::Lines => self.next(&mut &b"\n"[..]),
             Framing::LengthPrefixed => Some(Frame::CutOff),
+        }
+    }
+
+    /// Gives up the start of a short record, to be fed again in one piece with what follows it.
+    pub fn take_back(&mut self, buffer: &mut BytesMut) {
+        if self.partial.len() <= KEPT_CAPACITY {
+            buffer.extend_from_slice(&self.partial);
+            self.partial.clear();
         }
     }
 

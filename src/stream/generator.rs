@@ -22,7 +22,7 @@ use crate::{BlockId, Error, ErrorKind, Result};
 const QUEUE_BLOCKS: usize = 2;
 
 /// The most that is set aside for a block before its records arrive.
-const FIRST_CAPACITY: usize = 1 << 20;
+pub(super) const FIRST_CAPACITY: usize = 1 << 20;
 
 /// Gathers records, cuts a block at each block interval or at the size cap, and stores and reports
 /// its blocks in the order that it cut them. Clones are cheap and work on any thread and executor.
@@ -188,15 +188,27 @@ impl BlockGenerator {
         self.0.append(&[&bytes], contents).await
     }
 
-    /// Adds a connection's records, in as many steps as the rate and the size cap need.
-    pub(super) async fn add_run(&self, mut run: Run<'_>) -> Result<()> {
+    /// Adds a connection's records, in as many steps as the rate and the size cap need. Records
+    /// that fill most of a block, and lie in `source`, become one without a copy.
+    pub(super) async fn add_run(&self, mut run: Run<'_>, source: &Bytes) -> Result<()> {
+        let (generator, cap) = (&self.0, self.0.context.settings.max_block_bytes);
         while run.records > 0 {
-            let allowance = self.0.admit().await?;
-            let Run { bytes, records, framing } =
-                run.take(allowance, self.0.context.settings.max_block_bytes);
-            self.0.append(&[bytes], Contents { framing, records, metadata: None }).await?;
+            let Run { bytes, records, framing } = run.take(generator.admit().await?, cap);
+            let contents = Contents { framing, records, metadata: None };
+            if bytes.as_ptr() == source.as_ptr() && bytes.len() > cap.max(FIRST_CAPACITY) / 2 {
+                generator.add_whole(source.slice_ref(bytes), contents, None).await?;
+            } else {
+                generator.append(&[bytes], contents).await?;
+            }
         }
         Ok(())
+    }
+
+    /// An empty buffer to read into, for [`add_run`](Self::add_run).
+    pub(super) fn spare_buffer(&self) -> BytesMut {
+        let mut buffer = lock(&self.0.inner).spares.pop().unwrap_or_default();
+        buffer.reserve(FIRST_CAPACITY);
+        buffer
     }
 
     /// Queues a ready block behind the records added so far, and waits until it is reported.
@@ -214,12 +226,7 @@ impl BlockGenerator {
         }
         generator.admit().await?;
         let (reported, answer) = oneshot::channel();
-        let queue = |inner: &mut Inner| {
-            generator.cut(inner);
-            generator.account(data.len(), &contents);
-            generator.enqueue(inner, data, contents, Some(reported));
-        };
-        generator.with_room(queue).await?;
+        generator.add_whole(data, contents, Some(reported)).await?;
         answer.await.map_err(|_| generator.context.why_stopped())
     }
 }
@@ -309,6 +316,22 @@ impl Generator {
             }
         };
         self.with_room(append).await
+    }
+
+    /// Queues a block behind the records added so far.
+    async fn add_whole(
+        &self,
+        data: Bytes,
+        contents: Contents,
+        reported: Option<oneshot::Sender<()>>,
+    ) -> Result<()> {
+        let queue = |inner: &mut Inner| {
+            inner.is_busy |= reported.is_none();
+            self.cut(inner);
+            self.account(data.len(), &contents);
+            self.enqueue(inner, data, contents, reported);
+        };
+        self.with_room(queue).await
     }
 
     /// Makes a change once the queue has room, unless the generator is not active.

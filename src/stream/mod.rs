@@ -56,7 +56,7 @@ pub use self::builder::Builder;
 pub use self::framing::{Framing, RecordIter, Records};
 pub use self::generator::{BlockGenerator, BlockGeneratorListener, GeneratorState};
 pub use self::pid::PidRateEstimator;
-pub use self::receiver::{Exit, Receiver, ReceiverError};
+pub use self::receiver::{Exit, Receiver};
 pub use self::sources::{ReaderReceiver, TcpClientReceiver, TcpListenerReceiver};
 pub use self::stats::{InputStats, StreamStats};
 pub use self::supervisor::ReceiverSupervisor;

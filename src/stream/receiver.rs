@@ -1,19 +1,18 @@
 //! The trait for a source of records.
 
 use super::ReceiverSupervisor;
-
-/// Any error of a receiver's own.
-pub type ReceiverError = Box<dyn std::error::Error + Send + Sync>;
+use crate::BoxError;
 
 /// A source of records.
 ///
 /// ```
-/// use blockyard::stream::{Exit, Receiver, ReceiverError, ReceiverSupervisor};
+/// use blockyard::BoxError;
+/// use blockyard::stream::{Exit, Receiver, ReceiverSupervisor};
 ///
 /// struct Countdown(u32);
 ///
 /// impl Receiver for Countdown {
-///     async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, ReceiverError> {
+///     async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
 ///         while self.0 > 0 {
 ///             supervisor.push(self.0.to_string()).await?;
 ///             self.0 -= 1;
@@ -35,7 +34,7 @@ pub trait Receiver: Send + 'static {
     fn receive(
         &mut self,
         supervisor: &ReceiverSupervisor,
-    ) -> impl Future<Output = Result<Exit, ReceiverError>>;
+    ) -> impl Future<Output = Result<Exit, BoxError>>;
 }
 
 /// What follows the end of [`Receiver::receive`].
@@ -47,5 +46,5 @@ pub enum Exit {
     /// The input has ended for good. Once every receiver has finished, so do the batches.
     Finished,
     /// Starting again would not help. Stop all streams, and end the batches with this error.
-    Failed(ReceiverError),
+    Failed(BoxError),
 }

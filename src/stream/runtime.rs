@@ -5,10 +5,8 @@ use std::time::{Duration, Instant, SystemTime};
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, LocalBoxFuture};
 
+use crate::offload::MakeTask;
 use crate::{Engine, Result};
-
-/// Makes a task, on the thread that will run it.
-pub(crate) type MakeTask = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Send>;
 
 pub(crate) trait Runtime: Send + Sync {
     /// The monotonic clock.

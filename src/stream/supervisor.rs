@@ -15,10 +15,8 @@ use super::framing::encode;
 use super::pusher::Pusher;
 use super::signal::{Signal, lock};
 use super::tracker::Reporter;
-use super::{
-    BlockGenerator, BlockGeneratorListener, Exit, Framing, InputStats, Receiver, ReceiverError,
-};
-use crate::{Error, ErrorKind, Result};
+use super::{BlockGenerator, BlockGeneratorListener, Exit, Framing, InputStats, Receiver};
+use crate::{BoxError, Error, ErrorKind, Result};
 
 /// Takes a [`Receiver`]'s records. Clones are cheap, work on any thread and executor, and are good
 /// until the call of [`receive`](Receiver::receive) that they came from ends.
@@ -170,7 +168,7 @@ impl Post {
     async fn run(
         &self,
         receiver: &mut impl Receiver,
-    ) -> (ReceiverSupervisor, Result<Exit, ReceiverError>) {
+    ) -> (ReceiverSupervisor, Result<Exit, BoxError>) {
         let (context, stream) = (self.context.clone(), self.stream);
         let generator = BlockGenerator::new(context.clone(), stream, Box::new(()));
         let own = Pusher::new(generator.clone());
@@ -195,7 +193,7 @@ impl Post {
         &self,
         receiver: &mut R,
         supervisor: &ReceiverSupervisor,
-    ) -> Result<Exit, ReceiverError> {
+    ) -> Result<Exit, BoxError> {
         supervisor.generator.start()?;
         let cancel = async {
             if R::STOPS_ITSELF {

@@ -19,9 +19,7 @@ fn contents(number: usize) -> blockyard::Bytes {
 
 /// Resident bytes and open descriptors.
 fn resources() -> (usize, usize) {
-    let statm = fs::read_to_string("/proc/self/statm").unwrap();
-    let pages: usize = statm.split(' ').nth(1).unwrap().parse().unwrap();
-    (pages * rustix::param::page_size(), fs::read_dir("/proc/self/fd").unwrap().count())
+    (memory_figure("VmRSS"), fs::read_dir("/proc/self/fd").unwrap().count())
 }
 
 #[test]

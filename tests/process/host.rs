@@ -1,13 +1,18 @@
 //! Hosts that allow less: fewer CPUs or descriptors, no privileges, no io_uring.
 
+use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::thread;
 
 use blockyard::ErrorKind::{InvalidConfig, Panicked, Unsupported};
 use blockyard::StorageLevel::DiskOnly;
 use blockyard::blocking::Engine;
 use blockyard::stats::IoPath;
+use blockyard::stream::{ReceiverTracker, TcpClientReceiver, TcpListenerReceiver};
 use blockyard::{Config, IoMode, Pinning, SyncMode};
 use futures_lite::future::block_on;
 use rustix::process::{Resource, Rlimit, Uid, geteuid, getrlimit, setrlimit};
@@ -112,6 +117,47 @@ fn without_io_uring_register_the_engine_falls_back_and_says_why() {
 #[test]
 fn without_io_uring_enter_the_engine_falls_back_and_says_why() {
     assert_falls_back_without(libc::SYS_io_uring_enter);
+}
+
+#[test]
+fn without_linux_aio_the_pool_does_the_reads() {
+    isolated(|dir| {
+        for system_call in [libc::SYS_io_setup, libc::SYS_io_submit, libc::SYS_io_getevents] {
+            let restricted = || {
+                deny(system_call);
+                assert_works(small().dir(dir).io(IoMode::Blocking));
+            };
+            thread::scope(|scope| drop(scope.spawn(restricted)));
+        }
+    });
+}
+
+#[test]
+fn without_io_uring_sockets_still_feed_a_stream() {
+    isolated(|dir| {
+        deny(libc::SYS_io_uring_setup);
+        let engine = open(small().dir(dir).persistent(SyncMode::Always));
+        let listener = TcpListenerReceiver::bind("127.0.0.1:0").unwrap();
+        TcpStream::connect(listener.local_addr()).unwrap().write_all(b"dialled in\n").unwrap();
+        let server = TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = TcpClientReceiver::new(server.local_addr().unwrap().to_string());
+        let builder = ReceiverTracker::builder().receiver(listener).receiver(client);
+        let (tracker, batches) = builder.blocking_start(engine.as_async()).unwrap();
+        server.accept().unwrap().0.write_all(b"dialled out\n").unwrap();
+
+        let mut lines = BTreeSet::new();
+        for batch in batches.blocking().map(Result::unwrap) {
+            for block in batch.blocks() {
+                lines.extend(batch.blocking_read(block).unwrap().iter().map(<[u8]>::to_vec));
+            }
+            batch.blocking_ack().unwrap();
+            if lines.len() == 2 {
+                tracker.stop();
+            }
+        }
+        assert_eq!(Vec::from_iter(lines), [&b"dialled in"[..], b"dialled out"]);
+        assert_eq!(engine.stats().unwrap().io, IoPath::Blocking);
+    });
 }
 
 /// Lowers the limit a step at a time, from where an engine works to where it cannot open.

@@ -152,12 +152,6 @@ fn an_engine_gives_back_its_descriptors_and_threads() {
 }
 
 /// A figure in bytes from `/proc/self/status`.
-fn memory_figure(name: &str) -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find(|line| line.starts_with(name)).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * KIB
-}
-
 /// Writes as fast as the engine admits blocks, and compares the peak with what it may take.
 fn flood(blocks: usize, size: usize) {
     const BUDGET: usize = 64 * MIB;

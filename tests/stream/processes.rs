@@ -4,28 +4,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufWriter, Write};
 use std::net::TcpStream;
 use std::path::Path;
+use std::thread;
 use std::time::{Duration, UNIX_EPOCH};
-use std::{fs, thread};
 
-use blockyard::stream::{Exit, Receiver, ReceiverError, ReceiverSupervisor};
-use blockyard::{Config, SyncMode};
+use blockyard::stream::{Exit, Receiver, ReceiverSupervisor};
+use blockyard::{BoxError, Config, SyncMode};
 
 use crate::child::{isolated, role, tell};
 use crate::harness::{Running, listener, quick, send, texts, visit};
-use crate::support::{KIB, MIB, Sandbox, open, small};
-
-fn peak_memory() -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let kib = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
-    kib.parse::<usize>().unwrap() * KIB
-}
+use crate::support::{MIB, Sandbox, memory_figure, open, small};
 
 #[test]
 fn ten_million_lines_reach_a_slow_consumer_once_and_in_order_in_flat_memory() {
     const CONNECTIONS: u64 = 4;
     const EACH: u64 = 2_500_000;
     isolated(|dir| {
-        let before = peak_memory();
+        let before = memory_figure("VmHWM");
         let engine = open(Config::new().dir(dir).shards(2).memory(64 * MIB as u64));
         let (address, listener) = listener();
         let mut running = Running::start(&engine, quick().receiver(listener));
@@ -58,12 +52,13 @@ fn ten_million_lines_reach_a_slow_consumer_once_and_in_order_in_flat_memory() {
             });
             batch.blocks().iter().for_each(|it| owned[engine.as_async().shard_of(it.id())] += 1);
             batch.blocking_ack().unwrap();
-            early_peak = early_peak.or((seen > 3_000_000).then(peak_memory));
+            early_peak = early_peak.or((seen > 3_000_000).then(|| memory_figure("VmHWM")));
         }
         assert_eq!(running.stop(), [""; 0]);
 
-        assert!((32 * MIB..33 * MIB).contains(&(fullest as usize)), "a backlog of {fullest}");
-        let (peak, early_peak) = (peak_memory() - before, early_peak.unwrap() - before);
+        // Each of the two generators can pass the cap by one read.
+        assert!((32 * MIB..35 * MIB).contains(&(fullest as usize)), "a backlog of {fullest}");
+        let (peak, early_peak) = (memory_figure("VmHWM") - before, early_peak.unwrap() - before);
         assert!(peak < 96 * MIB && peak < early_peak + 32 * MIB, "{early_peak} and then {peak}");
         let shards = engine.stats().unwrap().shards;
         assert_eq!(shards.iter().map(|shard| shard.puts).collect::<Vec<_>>(), owned);
@@ -77,13 +72,13 @@ fn a_line_of_100_mib_is_skipped_in_flat_memory_and_its_neighbours_arrive() {
     isolated(|dir| {
         let (address, listener) = listener();
         let mut running = Running::start(&open(small().dir(dir)), quick().receiver(listener));
-        let (before, longest) = (peak_memory(), "x".repeat(MIB));
+        let (before, longest) = (memory_figure("VmHWM"), "x".repeat(MIB));
         let mut socket = send(address, "before\n");
         (0..100).for_each(|_| socket.write_all(longest.as_bytes()).unwrap());
         write!(socket, "\nafter\n{longest}\r\n").unwrap();
         assert!(running.take(3) == ["before", "after", &longest]);
         assert_eq!(running.input().oversized_records, 1);
-        assert!(peak_memory() - before < 32 * MIB);
+        assert!(memory_figure("VmHWM") - before < 32 * MIB);
     });
 }
 
@@ -91,7 +86,7 @@ fn a_line_of_100_mib_is_skipped_in_flat_memory_and_its_neighbours_arrive() {
 struct Counter;
 
 impl Receiver for Counter {
-    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, ReceiverError> {
+    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
         let stored = supervisor.last_metadata().unwrap_or("0".into());
         for end in (str::from_utf8(&stored)?.parse::<u64>()?..).step_by(10).skip(1) {
             let records = (end - 10..end).map(|number| number.to_string());

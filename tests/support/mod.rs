@@ -233,3 +233,10 @@ pub fn number_of(block: &blockyard::Block) -> usize {
     assert!(bytes == numbered(number), "{block:?} is not the whole of value {number}");
     number
 }
+
+/// One of this process's memory figures, such as `VmRSS`, in bytes.
+pub fn memory_figure(name: &str) -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find(|line| line.starts_with(name)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * KIB
+}

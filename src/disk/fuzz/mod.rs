@@ -144,7 +144,10 @@ fn manifest(input: &[u8]) {
     enveloped.put_slice(input);
     for bytes in [input, &enveloped] {
         if let Ok(manifest) = Manifest::decode(bytes) {
-            assert!(bytes[16..].starts_with(&manifest.encode()[16..]));
+            // The two eras at the end may be absent.
+            let encoded = manifest.encode();
+            assert!(bytes[16..].starts_with(&encoded[16..encoded.len() - 8]));
+            assert_eq!(Manifest::decode(&encoded), Ok(manifest));
         }
     }
 }

@@ -1,16 +1,19 @@
-//! A real engine on a segment whose pages pass their checksums and may say anything.
+//! Real shards, on the simulated disk, and a segment whose pages pass their checksums and may say
+//! anything.
 //!
 //! The input is a byte of options, and then for each page its kind. A page of headers goes on with
 //! its head's three numbers and its records.
 
-use std::fs;
 use std::path::Path;
 
 use super::*;
 use crate::disk::format::names::{CENSUS, MANIFESTS, SEGMENTS};
 use crate::disk::format::page::HEAD_LEN;
-use crate::fuzzing::directory;
-use crate::{Config, ErrorKind, SyncMode, blocking};
+use crate::engine::simulation::process::Process;
+use crate::io::sim::Machine;
+use crate::{Config, ErrorKind, SyncMode};
+
+const ROOT: &str = "/store";
 
 const MAX_PAGES: u32 = 16;
 
@@ -28,16 +31,16 @@ const FILLER: u8 = b'#';
 /// The store opens or is called corrupt. If it opens, it is the same at the next open, after
 /// compaction and with another number of shards.
 pub(super) fn check(mut input: &[u8]) {
-    let (dir, [options]) = (directory(), take(&mut input));
+    let (machine, [options]) = (Machine::new(0), take(&mut input));
     let standing = [None, Some(Standing::Open), Some(Standing::Sealed)][usize::from(options % 3)];
     let mut segment = pages(input);
     segment.truncate(segment.len().saturating_sub(usize::from(options & 0x80)));
-    write_store(&dir.path().join("blockyard-store"), &segment, standing);
+    write_store(&machine, &segment, standing);
 
     let shards = 1 + usize::from(options >> 6 & 1);
-    let Some(first) = contents(dir.path(), shards) else { return };
-    assert_eq!(contents(dir.path(), 3 - shards), Some(first));
-    assert!(size_of_tree(dir.path()) < MAX_STORE_BYTES);
+    let Some(first) = contents(&machine, shards) else { return };
+    assert_eq!(contents(&machine, 3 - shards), Some(first));
+    assert!(machine.files().iter().map(|(_, len)| len).sum::<u64>() < MAX_STORE_BYTES);
 }
 
 fn pages(mut input: &[u8]) -> Vec<u8> {
@@ -57,46 +60,44 @@ fn pages(mut input: &[u8]) -> Vec<u8> {
     segment
 }
 
-fn write_store(root: &Path, segment: &[u8], standing: Option<Standing>) {
-    let name = SegmentName { serial: SERIAL, slots: 2, shard: 0, shards: 1 };
-    [SEGMENTS, CENSUS].iter().for_each(|folder| fs::create_dir_all(root.join(folder)).unwrap());
-    MANIFESTS.iter().for_each(|it| fs::write(root.join(it), sample_manifest().encode()).unwrap());
-    fs::write(root.join(SEGMENTS).join(name.to_string()), segment).unwrap();
+fn write_store(machine: &Machine, segment: &[u8], standing: Option<Standing>) {
+    let (root, name) =
+        (Path::new(ROOT), SegmentName { serial: SERIAL, slots: 2, shard: 0, shards: 1 });
+    [SEGMENTS, CENSUS].iter().for_each(|folder| machine.mount(&root.join(folder)));
+    MANIFESTS.iter().for_each(|it| machine.overwrite(&root.join(it), &sample_manifest().encode()));
+    machine.overwrite(&root.join(SEGMENTS).join(name.to_string()), segment);
     if let Some(standing) = standing {
-        fs::write(root.join(CENSUS).join(standing.entry(name)), "").unwrap();
+        machine.overwrite(&root.join(CENSUS).join(standing.entry(name)), &[]);
     }
 }
 
 /// Each block and its size, which is `None` if it cannot be read.
-fn contents(dir: &Path, shards: usize) -> Option<Vec<(BlockId, Option<usize>)>> {
-    let config = Config::new().dir(dir).persistent(SyncMode::OnFlush).shards(shards).sub_dirs(2);
+fn contents(machine: &Machine, shards: usize) -> Option<Vec<(BlockId, Option<usize>)>> {
+    let config = Config::new().dir(ROOT).persistent(SyncMode::OnFlush).shards(shards).sub_dirs(2);
     let config = config.memory(1 << 20).segment_size(64 << 10).pack_below(16 << 10);
-    let engine = unless_corrupt(blocking::Engine::open(config.max_get_size(u64::MAX)))?;
-    let read = |id: BlockId| {
-        let size = engine.size(&id).unwrap().unwrap();
-        unless_corrupt(engine.get_range(&id, size / 2..size.min(size / 2 + 1)));
-        let len = unless_corrupt(engine.get(&id)).map(|block| block.unwrap().len());
-        assert!(len.is_none_or(|len| len as u64 == size));
-        (id, len)
-    };
-    let blocks = Vec::from_iter(engine.list("").unwrap().into_iter().map(read));
-    let unreadable = blocks.iter().filter(|(_, len)| len.is_none()).count();
-    assert_eq!(engine.verify(|_| ()).unwrap().damaged.len(), unreadable);
-    unless_corrupt(engine.compact());
-    engine.stop().unwrap();
-    Some(blocks)
+    let mut process = Process::start(machine, config.max_get_size(u64::MAX), 0);
+    let (opened, stopped) = (process.opened(), process.stopped());
+    process.finish(async |engine| {
+        unless_corrupt(opened.await)?;
+        let mut blocks = Vec::new();
+        for id in engine.list("").await.unwrap() {
+            let size = engine.size(&id).await.unwrap().unwrap();
+            unless_corrupt(engine.get_range(&id, size / 2..size.min(size / 2 + 1)).await);
+            let len = unless_corrupt(engine.get(&id).await).map(|block| block.unwrap().len());
+            assert!(len.is_none_or(|len| len as u64 == size));
+            blocks.push((id, len));
+        }
+        let unreadable = blocks.iter().filter(|(_, len)| len.is_none()).count();
+        assert_eq!(engine.verify(|_| ()).await.unwrap().damaged.len(), unreadable);
+        unless_corrupt(engine.compact().await);
+        stopped.await.unwrap();
+        Some(blocks)
+    })
 }
 
 #[track_caller]
 fn unless_corrupt<T>(outcome: crate::Result<T>) -> Option<T> {
     outcome.inspect_err(|error| assert_eq!(error.kind(), ErrorKind::Corrupt, "{error}")).ok()
-}
-
-fn size_of_tree(path: &Path) -> u64 {
-    match fs::read_dir(path) {
-        Ok(entries) => entries.map(|entry| size_of_tree(&entry.unwrap().path())).sum(),
-        Err(_) => path.metadata().unwrap().len(),
-    }
 }
 
 /// A frame with a put, a put that is then removed, and one whose own file is missing.

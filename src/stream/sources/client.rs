@@ -9,7 +9,8 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::socket::Lane;
-use crate::stream::{Exit, Framing, Receiver, ReceiverError, ReceiverSupervisor};
+use crate::BoxError;
+use crate::stream::{Exit, Framing, Receiver, ReceiverSupervisor};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -52,7 +53,7 @@ impl TcpClientReceiver {
 impl Receiver for TcpClientReceiver {
     const STOPS_ITSELF: bool = true;
 
-    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, ReceiverError> {
+    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
         let peer = format!("{:?}", self.address);
         let connect = async { timeout(CONNECT_TIMEOUT, TcpStream::connect(&self.address)).await? };
         let socket = match or(supervisor.stopping().map(|()| None), connect.map(Some)).await {

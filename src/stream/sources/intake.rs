@@ -1,7 +1,10 @@
 //! One connection's bytes into a generator, with its bad records counted.
 
+use bytes::{Bytes, BytesMut};
+
+use crate::BoxError;
 use crate::stream::deframer::{Deframer, Frame};
-use crate::stream::{BlockGenerator, Framing, ReceiverError, ReceiverSupervisor};
+use crate::stream::{BlockGenerator, Framing, ReceiverSupervisor};
 
 /// Dropping it within a record counts that record as cut off.
 pub(super) struct Intake<'a> {
@@ -31,29 +34,35 @@ impl<'a> Intake<'a> {
         Self { outlet, deframer: Deframer::new(framing, limit), is_settled: false }
     }
 
+    /// Starts `buffer` with the record that is incomplete. It must then be fed, whatever is read.
+    pub fn resume_in(&mut self, buffer: &mut BytesMut) {
+        self.deframer.take_back(buffer);
+    }
+
     /// After an error the connection must be closed.
-    pub async fn feed(&mut self, mut bytes: &[u8]) -> Result<(), ReceiverError> {
+    pub async fn feed(&mut self, source: &Bytes) -> Result<(), BoxError> {
+        let mut bytes = &source[..];
         while let Some(frame) = self.deframer.next(&mut bytes) {
-            self.outlet.accept(frame).await.inspect_err(|_| self.is_settled = true)?;
+            self.outlet.accept(frame, source).await.inspect_err(|_| self.is_settled = true)?;
         }
         Ok(())
     }
 
     /// The input has ended cleanly.
-    pub async fn finish(&mut self) -> Result<(), ReceiverError> {
+    pub async fn finish(&mut self) -> Result<(), BoxError> {
         self.is_settled = true;
         match self.deframer.finish() {
-            Some(frame) => self.outlet.accept(frame).await,
+            Some(frame) => self.outlet.accept(frame, &Bytes::new()).await,
             None => Ok(()),
         }
     }
 }
 
 impl Outlet<'_> {
-    async fn accept(&self, frame: Frame<'_>) -> Result<(), ReceiverError> {
+    async fn accept(&self, frame: Frame<'_>, read: &Bytes) -> Result<(), BoxError> {
         let Self { supervisor, source, limit, .. } = self;
         match frame {
-            Frame::Records(run) => self.generator.add_run(run).await?,
+            Frame::Records(run) => self.generator.add_run(run, read).await?,
             Frame::LongLine => supervisor.note(
                 |stats| &mut stats.oversized_records,
                 format_args!("skipped a line from {source}: it is longer than {limit} bytes"),

@@ -12,8 +12,8 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::socket::Lane;
-use crate::stream::{Exit, Framing, Receiver, ReceiverError, ReceiverSupervisor};
-use crate::{Error, ErrorKind, Result};
+use crate::stream::{Exit, Framing, Receiver, ReceiverSupervisor};
+use crate::{BoxError, Error, ErrorKind, Result};
 
 /// Connections that the kernel holds until they are accepted.
 const ACCEPT_QUEUE: i32 = 1024;
@@ -93,7 +93,7 @@ impl TcpListenerReceiver {
 impl Receiver for TcpListenerReceiver {
     const STOPS_ITSELF: bool = true;
 
-    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, ReceiverError> {
+    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
         let listener = TcpListener::from_std(self.listener.try_clone()?)?;
         let connections = Connections::new(supervisor, self.framing, self.max_connections)?;
 

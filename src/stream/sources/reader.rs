@@ -5,13 +5,17 @@ use std::sync::mpsc as std_mpsc;
 use std::time::Duration;
 use std::{fmt, thread};
 
+use bytes::Bytes;
 use futures_lite::future::or;
 use futures_util::FutureExt;
 use tokio::sync::mpsc;
 
-use super::READ_BYTES;
 use super::intake::Intake;
-use crate::stream::{Exit, Framing, Receiver, ReceiverError, ReceiverSupervisor};
+use crate::BoxError;
+use crate::stream::{Exit, Framing, Receiver, ReceiverSupervisor};
+
+/// One read. It stays in a core's cache while it is scanned and copied into its block.
+const READ_BYTES: usize = 256 << 10;
 
 /// One is being filled while the other is emptied.
 const BUFFERS: usize = 2;
@@ -43,7 +47,7 @@ impl ReaderReceiver {
         Self { framing, ..self }
     }
 
-    async fn read(&mut self, supervisor: &ReceiverSupervisor) -> Result<(), ReceiverError> {
+    async fn read(&mut self, supervisor: &ReceiverSupervisor) -> Result<(), BoxError> {
         let Some(reader) = self.reader.take() else { return Ok(()) };
         let ((emptied, to_fill), (fill, mut filled)) =
             (std_mpsc::channel(), mpsc::channel(BUFFERS));
@@ -62,9 +66,10 @@ impl ReaderReceiver {
             if len == 0 {
                 return intake.finish().await;
             }
-            intake.feed(&buffer[..len]).await?;
+            let buffer = Bytes::from(buffer);
+            intake.feed(&buffer.slice(..len)).await?;
             if !supervisor.context.stopping.is_raised() {
-                let _ = emptied.send(buffer);
+                let _ = emptied.send(Vec::from(buffer).into());
             }
         }
         Ok(())
@@ -74,7 +79,7 @@ impl ReaderReceiver {
 impl Receiver for ReaderReceiver {
     const STOPS_ITSELF: bool = true;
 
-    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, ReceiverError> {
+    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
         Ok(self.read(supervisor).await.map_or_else(Exit::Failed, |()| Exit::Finished))
     }
 }

@@ -1,8 +1,9 @@
 //! Reading one TCP connection on a shard's thread.
 
-use std::io;
 use std::time::Duration;
+use std::{io, mem};
 
+use bytes::{BufMut, BytesMut};
 use futures_lite::future::or;
 use futures_util::FutureExt;
 use rustix::net::sockopt;
@@ -10,9 +11,10 @@ use tokio::net::TcpStream;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::READ_BYTES;
 use super::intake::Intake;
-use crate::stream::{BlockGenerator, Framing, ReceiverError, ReceiverSupervisor};
+use crate::BoxError;
+use crate::stream::generator::FIRST_CAPACITY;
+use crate::stream::{BlockGenerator, Framing, ReceiverSupervisor};
 
 /// The most that a stop still reads from a connection: more than Linux buffers at its two ends.
 const DRAIN_BYTES: usize = 64 << 20;
@@ -33,7 +35,7 @@ pub(super) struct Lane {
     generator: BlockGenerator,
     framing: Framing,
     /// Taken in turn, and only with bytes waiting. A silent connection costs no buffer.
-    buffer: Mutex<Box<[u8]>>,
+    buffer: Mutex<BytesMut>,
 }
 
 impl Lane {
@@ -42,11 +44,11 @@ impl Lane {
         generator: BlockGenerator,
         framing: Framing,
     ) -> Self {
-        Self { supervisor, generator, framing, buffer: Mutex::new(vec![0; READ_BYTES].into()) }
+        Self { supervisor, generator, framing, buffer: Mutex::default() }
     }
 
     /// Reads until the peer ends, or until the streams stop and what is on its way has come.
-    pub async fn read(&self, socket: TcpStream, peer: &str) -> Result<(), ReceiverError> {
+    pub async fn read(&self, socket: TcpStream, peer: &str) -> Result<(), BoxError> {
         sockopt::set_socket_keepalive(&socket, true)?;
         sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
         sockopt::set_tcp_keepintvl(&socket, KEEPALIVE_INTERVAL)?;
@@ -64,11 +66,7 @@ impl Lane {
 
     /// An empty socket is not the end: what the peer has written may still be in its own kernel.
     /// Time spent held back by the consumer does not count against the peer.
-    async fn drain(
-        &self,
-        socket: &TcpStream,
-        intake: &mut Intake<'_>,
-    ) -> Result<(), ReceiverError> {
+    async fn drain(&self, socket: &TcpStream, intake: &mut Intake<'_>) -> Result<(), BoxError> {
         let (mut drained, mut waited) = (0, Duration::ZERO);
         while drained < DRAIN_BYTES && waited < DRAIN_WAIT {
             let start = Instant::now();
@@ -88,15 +86,25 @@ impl Lane {
         &self,
         socket: &TcpStream,
         intake: &mut Intake<'_>,
-    ) -> Result<Option<usize>, ReceiverError> {
+    ) -> Result<Option<usize>, BoxError> {
         let mut buffer = self.buffer.lock().await;
-        let len = match socket.try_read(&mut buffer) {
+        if buffer.capacity() == 0 {
+            *buffer = self.generator.spare_buffer();
+        }
+        intake.resume_in(&mut buffer);
+        let room = FIRST_CAPACITY - buffer.len();
+        let outcome = socket.try_read_buf(&mut (&mut *buffer).limit(room));
+        let bytes = mem::take(&mut *buffer).freeze();
+        intake.feed(&bytes).await?;
+        // It is still shared if it has become a block.
+        *buffer = bytes.try_into_mut().unwrap_or_default();
+        buffer.clear();
+        let len = match outcome {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
             len => len?,
         };
-        match len {
-            0 => intake.finish().await?,
-            _ => intake.feed(&buffer[..len]).await?,
+        if len == 0 {
+            intake.finish().await?;
         }
         drop(buffer);
         // A peer that never pauses must not keep the shard, its timers and other sockets waiting.

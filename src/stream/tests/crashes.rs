@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use super::world::{Clock, World, ms, numbers, texts, time_ms};
+use super::world::{Clock, World, ms, numbers, time_ms, try_texts};
 use crate::stream::runtime::Runtime;
 use crate::stream::store::Store;
-use crate::stream::{Batch, Exit, Receiver, ReceiverError, ReceiverSupervisor, ReceiverTracker};
-use crate::{ErrorKind, Result};
+use crate::stream::{Batch, Exit, Receiver, ReceiverSupervisor, ReceiverTracker};
+use crate::{BoxError, ErrorKind, Result};
 
 const RECORDS: u64 = 60;
 
@@ -19,7 +19,7 @@ struct Log {
 }
 
 impl Receiver for Log {
-    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, ReceiverError> {
+    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
         let stored = supervisor.last_metadata().map(|bytes| bytes[0].into());
         let resume_at = stored.unwrap_or(0);
         if resume_at < self.trimmed_to.load(SeqCst) {
@@ -49,8 +49,8 @@ pub struct Seen {
 }
 
 impl Seen {
-    async fn check(&mut self, batch: &Batch) {
-        let (time, records) = (time_ms(batch), texts(batch).await);
+    fn check(&mut self, batch: &Batch, records: Vec<String>) {
+        let time = time_ms(batch);
         assert!(!self.acknowledged.contains(&time), "an acknowledged batch came back");
         if let Some(before) = self.by_time.get(&time) {
             return assert_eq!(*before, records, "a batch came back changed");
@@ -77,7 +77,7 @@ impl Seen {
         let (_tracker, mut batches) = builder.start_on(store, Arc::new(clock), ()).await?;
         let mut held = Vec::new();
         while let Some(batch) = batches.recv().await? {
-            self.check(&batch).await;
+            self.check(&batch, try_texts(&batch).await?);
             held.push(batch);
             // Every other batch is acknowledged after its successor.
             let is_last = self.by_time.values().flatten().count() as u64 == RECORDS;

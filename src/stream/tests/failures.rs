@@ -5,15 +5,16 @@ use std::sync::{Arc, Mutex};
 use bytes::Bytes;
 
 use super::world::{Clock, World, ms, numbers};
+use crate::BoxError;
 use crate::ErrorKind;
 use crate::stream::runtime::Runtime;
-use crate::stream::{Exit, Receiver, ReceiverError, ReceiverSupervisor, ReceiverTracker};
+use crate::stream::{Exit, Receiver, ReceiverSupervisor, ReceiverTracker};
 
 /// Pushes 0 to 49 over five seconds.
 struct Count(Clock);
 
 impl Receiver for Count {
-    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, ReceiverError> {
+    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
         for record in numbers(0..50) {
             supervisor.push(record).await?;
             self.0.sleep(ms(100)).await;
@@ -100,7 +101,7 @@ struct Fickle(Clock, Arc<Mutex<Vec<Start>>>);
 type Start = (u128, Option<Bytes>);
 
 impl Receiver for Fickle {
-    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, ReceiverError> {
+    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
         self.1.lock().unwrap().push((self.0.now().as_millis(), supervisor.last_metadata()));
         let run = self.1.lock().unwrap().len().to_string();
         supervisor.push_all([&run], Some(run.clone().into())).await?;
@@ -133,7 +134,7 @@ fn a_receiver_restarts_after_the_delay_with_its_metadata_and_the_reason_is_kept(
 struct Panics;
 
 impl Receiver for Panics {
-    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, ReceiverError> {
+    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
         supervisor.push("0").await?;
         panic!("as the test expects");
     }
@@ -153,7 +154,7 @@ struct Holder;
 impl Receiver for Holder {
     const STOPS_ITSELF: bool = true;
 
-    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, ReceiverError> {
+    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
         supervisor.stopping().await;
         supervisor.push("0").await?;
         Ok(Exit::Restart)

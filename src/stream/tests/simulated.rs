@@ -1,4 +1,5 @@
-//! The real tracker over real shards on the simulated disk, with kills and power losses.
+//! The real tracker over real shards on the simulated disk, with kills, power losses and
+//! failed writes.
 
 use std::future::{pending, poll_fn};
 use std::ops::ControlFlow;
@@ -14,25 +15,31 @@ use crate::engine::simulation::process::Process;
 use crate::engine::simulation::setting;
 use crate::io::Clock;
 use crate::io::sim::{Crash, Fault, Machine};
-use crate::{Config, SyncMode};
+use crate::{Config, Error, SyncMode};
 
 /// One process's life, which ends after `steps` of I/O. Returns whether the log was finished first.
 fn live(machine: &Machine, random: &mut Rng, seen: &mut Seen, mut steps: u32) -> bool {
     let sync = [SyncMode::Always, SyncMode::OnFlush, SyncMode::Interval(ms(100))];
     let config = Config::new().dirs(["/a", "/b"]).shards(random.usize(1..4)).memory(1 << 20);
     let config = config.segment_size(64 << 10).persistent(sync[random.usize(..3)]);
-    let mut faults = random.fork();
-    machine.inject(move |fault, _| {
-        matches!(fault, Fault::Short | Fault::Interrupt) && faults.u8(..20) == 0
+    let (mut faults, is_failing) = (random.fork(), random.u8(..3) == 0);
+    machine.inject(move |fault, _| match fault {
+        Fault::Short | Fault::Interrupt => faults.u8(..20) == 0,
+        Fault::NoSpace | Fault::WriteError | Fault::SyncError | Fault::MetadataError => {
+            is_failing && faults.u8(..150) == 0
+        }
+        // These can cost a block, which the engine's own simulation judges.
+        Fault::ReadError | Fault::Misdirect => false,
     });
 
     let (mut process, mut world) = (Process::start(machine, config, random.u64(..)), World::new(0));
     let (engine, opened) = (process.engine.clone(), process.opened());
     let (stream_clock, disk_clock) = (world.clock.clone(), process.clock.clone());
     let consumer = async {
-        opened.await.unwrap();
-        seen.consume(Arc::new(engine.clone()), stream_clock.clone()).await.unwrap();
-        assert_eq!(engine.list("").await.unwrap().len(), 0, "a block was not swept");
+        opened.await?;
+        seen.consume(Arc::new(engine.clone()), stream_clock.clone()).await?;
+        assert!(is_failing || engine.list("").await?.is_empty(), "a block was not swept");
+        Ok::<_, Error>(())
     };
     let tasks = poll_fn(|cx| {
         world.poll_tasks(cx);
@@ -49,7 +56,9 @@ fn live(machine: &Machine, random: &mut Rng, seen: &mut Seen, mut steps: u32) ->
         steps -= 1;
         if steps == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     });
-    life.is_continue()
+    let Some(outcome) = life.continue_value() else { return false };
+    assert!(is_failing || outcome.is_ok(), "{outcome:?}");
+    outcome.is_ok() && !is_failing
 }
 
 #[test]

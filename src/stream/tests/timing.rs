@@ -13,7 +13,7 @@ fn flood(world: &mut World, supervisor: ReceiverSupervisor) {
         for first in (0..).step_by(1000) {
             let lines: String = (first..first + 1000).map(|n| format!("{n:09}\n")).collect();
             let run = Run { bytes: lines.as_bytes(), records: 1000, framing: Framing::Lines };
-            if supervisor.generator.add_run(run).await.is_err() {
+            if supervisor.generator.add_run(run, &Default::default()).await.is_err() {
                 break;
             }
         }

@@ -13,12 +13,11 @@ use futures_util::future::{BoxFuture, LocalBoxFuture};
 use tokio::sync::{Notify, mpsc};
 
 use super::memory_store::MemoryStore;
-use crate::Result;
-use crate::stream::runtime::{MakeTask, Runtime};
+use crate::offload::MakeTask;
+use crate::stream::runtime::Runtime;
 use crate::stream::signal::until;
-use crate::stream::{
-    Batch, Batches, Builder, Exit, Receiver, ReceiverError, ReceiverSupervisor, ReceiverTracker,
-};
+use crate::stream::{Batch, Batches, Builder, Exit, Receiver, ReceiverSupervisor, ReceiverTracker};
+use crate::{BoxError, Result};
 
 /// The wall clock when a world begins.
 pub const START_MS: u64 = 1_000_000;
@@ -152,13 +151,17 @@ impl World {
 }
 
 pub async fn texts(batch: &Batch) -> Vec<String> {
+    try_texts(batch).await.unwrap()
+}
+
+pub async fn try_texts(batch: &Batch) -> Result<Vec<String>> {
     let mut texts = Vec::new();
     for block in batch.blocks() {
-        let records = batch.read(block).await.unwrap();
+        let records = batch.read(block).await?;
         assert_eq!(records.iter().count() as u64, block.records());
         texts.extend(records.iter().map(|record| String::from_utf8_lossy(record).into_owned()));
     }
-    texts
+    Ok(texts)
 }
 
 pub fn time_ms(batch: &Batch) -> u64 {
@@ -215,7 +218,7 @@ impl Wake for Woken {
 }
 
 impl Receiver for Remote {
-    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, ReceiverError> {
+    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
         self.0.send(supervisor.clone())?;
         std::future::pending().await
     }

@@ -52,6 +52,7 @@ pub(in crate::stream) struct Outbox {
 struct Waiting {
     by_time: BTreeMap<u64, Arc<Allocation>>,
     is_closed: bool,
+    ends_when_empty: bool,
 }
 
 impl Outbox {
@@ -67,10 +68,16 @@ impl Outbox {
         self.consumer.wake();
     }
 
+    /// Whether to end once no batch waits, though the consumer still holds some.
+    pub fn end_when_empty(&self, ends: bool) {
+        lock(&self.waiting).ends_when_empty = ends;
+        self.consumer.wake();
+    }
+
     pub fn poll_take(&self, cx: &Context<'_>) -> Poll<Option<Arc<Allocation>>> {
         self.consumer.register(cx.waker());
         let mut waiting = lock(&self.waiting);
-        if waiting.is_closed {
+        if waiting.is_closed || (waiting.ends_when_empty && waiting.by_time.is_empty()) {
             return Poll::Ready(None);
         }
         waiting.by_time.pop_first().map_or(Poll::Pending, |(_, oldest)| Poll::Ready(Some(oldest)))

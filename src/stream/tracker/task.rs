@@ -114,6 +114,7 @@ async fn run(
         // After a failure the receivers may still be storing blocks. They are refused, and awaited.
         while reports.recv().await.is_some() {}
         tracker.made_last_batch.raise();
+        tracker.expose_failure();
     };
     zip(intake, tracker.take_acks(acks)).await;
     ending.unfinished.iter_mut().for_each(Unfinished::finish);
@@ -204,8 +205,17 @@ impl Tracker<'_> {
             let outcome = self.journal.acknowledge(&ack.allocation).await;
             backlog.release(ack.allocation.weight());
             self.unacknowledged.update(|count| count - 1);
-            let _ = ack.done.send(outcome.inspect_err(|error| self.context.fail(error.clone())));
+            let outcome = outcome.inspect_err(|error| self.context.fail(error.clone()));
+            self.expose_failure();
+            let _ = ack.done.send(outcome);
         }
+    }
+
+    /// A consumer that holds a batch until the next comes would otherwise wait for ever. One that
+    /// holds none learns of the failure at the tracker's end, when it can start another.
+    fn expose_failure(&self) {
+        let has_failed = self.made_last_batch.is_raised() && self.context.outcome().is_err();
+        self.outbox.end_when_empty(has_failed && self.unacknowledged.get() > 0);
     }
 
     fn estimate_rates(&self, estimators: &mut [PidRateEstimator], ack: &Ack) {
