@@ -24,19 +24,22 @@ const EXPIRY_OVERHEAD: usize = 64;
 const READ: u64 = 1;
 
 /// Immutable once installed, so readers on any thread share it.
+///
+/// What a hit touches comes first, next to the reference count, to span the fewest cache lines.
+#[repr(C)]
 pub(crate) struct Entry {
     id: BlockId,
-    hash: u64,
     len: usize,
     last_used: AtomicU64,
     expires_at: Option<NonZeroU64>,
-    /// Only the owner uses these two.
-    slot: AtomicUsize,
-    pub(super) is_on_disk: AtomicBool,
     shard: u16,
     level: StorageLevel,
-    metadata: Box<[u8]>,
+    /// Only the owner uses this, and `slot`.
+    pub(super) is_on_disk: AtomicBool,
     payload: Payload,
+    hash: u64,
+    slot: AtomicUsize,
+    metadata: Box<[u8]>,
     /// Pays for everything but the arena's pages, for as long as a reader holds the entry.
     pub(super) charge: Charge,
 }

@@ -26,7 +26,8 @@ const CREDIT_BYTES: usize = 16 << 10;
 pub(crate) enum Weight {
     Read,
     Write(usize),
-    /// Between shards, and to let go of a handle. Each sender has a bounded number outstanding.
+    /// Between shards, for statistics, and to let go of a handle. Each sender has a bounded number
+    /// outstanding.
     Exempt,
 }
 
