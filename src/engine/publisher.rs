@@ -53,7 +53,7 @@ const OF_SHARD: &[Metric<ShardStats>] = &[
     Metric("blockyard_misses_total", "Reads of absent blocks", Counter(|it| it.misses)),
     Metric("blockyard_puts_total", "Blocks stored", Counter(|it| it.puts)),
     Metric("blockyard_removes_total", "Blocks removed", Counter(|it| it.removes)),
-    Metric("blockyard_memory_evictions_total", "Blocks evicted from memory", Counter(|it| it.evictions)),
+    Metric("blockyard_memory_evictions_total", "Blocks evicted from memory", Counter(|it| it.memory_evictions)),
     Metric("blockyard_disk_evictions_total", "Blocks evicted from a cache", Counter(|it| it.disk_evictions)),
     Metric("blockyard_expirations_total", "Expired blocks reclaimed", Counter(|it| it.expirations)),
     Metric("blockyard_spills_total", "Blocks written to disk to leave memory", Counter(|it| it.spills)),

@@ -120,7 +120,7 @@ impl Shard {
             self.disk.note_read(entry.label().id);
         }
         if memory.evict(slot, proceeds) {
-            self.count(|stats| stats.evictions += 1);
+            self.count(|stats| stats.memory_evictions += 1);
         }
     }
 }

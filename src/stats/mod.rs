@@ -61,7 +61,7 @@ impl Stats {
 pub enum IoPath {
     /// Through its own io_uring.
     Uring,
-    /// Through ordinary system calls on a pool of threads.
+    /// Through ordinary system calls on a pool of threads, and Linux AIO for reads.
     Blocking,
 }
 
@@ -104,7 +104,7 @@ pub struct ShardStats {
     /// Reads of blocks that do not exist.
     pub misses: u64,
     /// Blocks that left memory to make room.
-    pub evictions: u64,
+    pub memory_evictions: u64,
     /// Blocks that a [cache](crate::Config::cache) dropped to make room on disk.
     pub disk_evictions: u64,
     /// Expired blocks that have been reclaimed. Until then they count among its blocks.

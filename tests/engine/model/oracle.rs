@@ -163,7 +163,7 @@ impl Oracle {
         }
         if let Some(value) = self.map.remove(id) {
             assert_eq!(value.level, MemoryOnly, "{id:?} was lost");
-            assert_ne!(total(self.engine(), |shard| shard.evictions), 0, "{id:?} was lost");
+            assert_ne!(total(self.engine(), |shard| shard.memory_evictions), 0, "{id:?} was lost");
         }
         None
     }
@@ -353,7 +353,7 @@ impl Oracle {
         let stats = engine.stats().unwrap();
         assert!(stats.memory_used <= stats.memory_budget, "{stats:?}");
         for shard in stats.shards {
-            self.coverage.evictions += shard.evictions;
+            self.coverage.evictions += shard.memory_evictions;
             self.coverage.spills += shard.spills;
             self.coverage.promotions += shard.promotions;
             self.coverage.compactions += shard.compactions;

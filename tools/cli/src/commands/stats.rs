@@ -114,7 +114,7 @@ fn shard_work(shard: &ShardStats) -> Value {
         "misses": shard.misses,
         "puts": shard.puts,
         "removes": shard.removes,
-        "memory_evictions": shard.evictions,
+        "memory_evictions": shard.memory_evictions,
         "disk_evictions": shard.disk_evictions,
         "expirations": shard.expirations,
         "spills": shard.spills,
@@ -200,7 +200,7 @@ fn work_as_text(stats: &Stats) -> String {
     let upkeep = stats.shards.iter().enumerate().map(|(index, it)| {
         [
             index as u64,
-            it.evictions,
+            it.memory_evictions,
             it.spills,
             it.disk_evictions,
             it.expirations,

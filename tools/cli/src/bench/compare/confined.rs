@@ -91,7 +91,8 @@ impl JobFile {
         self.set("log_avg_msec", slot_of(job).as_millis());
         self.set("ioengine", job.ioengine.name());
         self.set("iodepth", job.depth());
-        for (name, value) in &job.hints {
+        // Offloaded submission can hang fio's asynchronous engines.
+        for (name, value) in job.hints.iter().filter(|hint| hint.0 != "io_submit_mode") {
             self.set(name, if value.is_empty() { "1" } else { value });
         }
         if job.exitall {
