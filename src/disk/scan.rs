@@ -120,11 +120,13 @@ impl SegmentReader<'_> {
     pub async fn audit(&self) -> Result<Vec<Finding>> {
         let len = self.io.len(self.file).await?;
         let survey = Survey { was_sealed: true, ..self.survey(len, BadPages::Skip).await? };
-        let index = match self.read_index(len).await {
-            Err(error) => return Ok(self.read_around_index(len, error).await?.findings),
-            Ok(index) => index,
-        };
-        Ok(self.damage(&survey, index.is_some()))
+        match self.read_index(len).await {
+            Ok(index) => Ok(self.damage(&survey, index.is_some())),
+            Err(error) => {
+                let findings = self.read_around_index(len, error).await?.findings;
+                Ok([findings, self.damage(&survey, true)].concat())
+            }
+        }
     }
 
     /// The records of a sealed segment whose index the device cannot read, if its frames show that
@@ -133,17 +135,25 @@ impl SegmentReader<'_> {
         if !is_device_fault(&error) {
             return Err(error);
         }
-        let mut survey = self.survey(len, BadPages::Skip).await?;
-        survey.durable = survey.durable.max(survey.frames_end());
-        let catalog = self.collect_whole_records(&survey, &mut Vec::new()).await?;
-        if survey.gaps().next().is_some() || !survey.reaches_index(&catalog, len) {
+        let survey = self.survey(len, BadPages::Skip).await?;
+        // One failed read may be the cable's fault, and not the sector's.
+        if survey.unreadable_pages == 0
+            && let Some(catalog) = self.read_index(len).await?
+        {
+            return Ok(Contents { catalog, len, findings: Vec::new() });
+        }
+        // Only the index says whether a record that is not whole was torn, or damaged later.
+        let mut doubts = Vec::new();
+        let catalog = self.collect_whole_records(&survey, &mut doubts).await?;
+        if !doubts.is_empty()
+            || survey.gaps().next().is_some()
+            || !survey.reaches_index(&catalog, len)
+        {
             return Err(error);
         }
-        // One failed read may be the cable's fault, and not the sector's.
         let detail = "the device cannot read the index at the end of the segment".to_owned();
-        let finding = (survey.unreadable_pages > 0)
-            .then(|| Finding::new(FindingKind::DamagedCopy, self.file.path(), detail));
-        Ok(Contents { catalog, len, findings: Vec::from_iter(finding) })
+        let finding = Finding::new(FindingKind::DamagedCopy, self.file.path(), detail);
+        Ok(Contents { catalog, len, findings: vec![finding] })
     }
 
     /// What is left of a segment that has no index.

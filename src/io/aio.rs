@@ -173,7 +173,7 @@ impl AioReads {
     fn take_events(&self, events: &mut [Event]) -> io::Result<usize> {
         let (at_least, no_time) = (0_usize, libc::timespec { tv_sec: 0, tv_nsec: 0 });
         // SAFETY: the kernel writes at most `events.len()` events, and only reads the timeout.
-        checked(unsafe {
+        let taken = checked(unsafe {
             libc::syscall(
                 libc::SYS_io_getevents,
                 self.context,
@@ -182,7 +182,11 @@ impl AioReads {
                 events.as_mut_ptr(),
                 &raw const no_time,
             )
-        })
+        });
+        // A pending signal turns "none" into an error. The bell still rings for the next event.
+        taken.or_else(
+            |cause| if cause.kind() == io::ErrorKind::Interrupted { Ok(0) } else { Err(cause) },
+        )
     }
 
     fn hand_back(&mut self, slot: usize, decline: &mut impl FnMut(usize, Op)) {

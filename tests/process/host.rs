@@ -132,6 +132,35 @@ fn without_linux_aio_the_pool_does_the_reads() {
     });
 }
 
+/// A profiler's signals, or a stop and a continue, interrupt whichever system call a thread is in.
+#[test]
+#[allow(unsafe_code)]
+fn signals_disturb_no_shard() {
+    extern "C" fn ignore(_: libc::c_int) {}
+    isolated(|dir| {
+        // SAFETY: the handler does nothing.
+        unsafe { libc::signal(libc::SIGPROF, ignore as *const () as libc::sighandler_t) };
+        for io in BACK_ENDS {
+            let engine = open(small().dir(dir).io(io));
+            put_blocks(&engine, 0..100, 4 * KIB, DiskOnly);
+            engine.flush().unwrap();
+            let id_of = |task: fs::DirEntry| task.file_name().to_str().unwrap().parse().unwrap();
+            let threads: Vec<libc::pid_t> =
+                fs::read_dir("/proc/self/task").unwrap().flatten().map(id_of).collect();
+            thread::scope(|scope| {
+                let reader =
+                    scope.spawn(|| (0..20).for_each(|_| assert_blocks(&engine, 0..100, 4 * KIB)));
+                for &id in threads.iter().cycle().take_while(|_| !reader.is_finished()) {
+                    // SAFETY: it only signals a thread of this process.
+                    unsafe {
+                        libc::syscall(libc::SYS_tgkill, std::process::id(), id, libc::SIGPROF)
+                    };
+                }
+            });
+        }
+    });
+}
+
 #[test]
 fn without_io_uring_sockets_still_feed_a_stream() {
     isolated(|dir| {

@@ -523,3 +523,26 @@ fn an_unreadable_sector_of_a_sealed_segment_costs_at_most_its_block_and_is_repai
     }
     assert_eq!(lost_in_all, ids.len());
 }
+
+#[test]
+fn an_unreadable_index_does_not_revive_a_torn_put() {
+    let machine = live(&Machine::new(1), persistent(), async |engine| {
+        for value in ["1", "2"] {
+            engine.put("a", value.repeat(PAGE), DiskOnly).await.unwrap();
+        }
+    });
+    let segment =
+        || machine.files().into_iter().find(|it| it.0.starts_with("/a/segments")).unwrap();
+    let (path, _) = segment();
+    let torn = machine.read_file(&path).chunks(PAGE).position(|page| page == [b'2'; PAGE]).unwrap();
+    machine.flip(&path, (torn * PAGE) as u64, 0);
+    open(&machine, persistent()).finish(async |engine| {
+        assert_eq!(get(engine, "a").await, holds("1".repeat(PAGE)));
+    });
+
+    let spoilt = machine.after(Crash::Kill, 1);
+    spoilt.spoil_sector(&path, segment().1 - 1);
+    let mut process = Process::start(&spoilt, persistent(), 1);
+    let opened = process.opened();
+    assert_eq!(process.finish(async |_| opened.await).unwrap_err().kind(), ErrorKind::Io);
+}
