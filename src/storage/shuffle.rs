@@ -1,14 +1,20 @@
 //! A map task's shuffle output: its partitions end to end, and then their offsets, in one block.
 
+use std::fs::OpenOptions;
+use std::io::Write;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use crate::{Block, BlockId, BlockWriter, Engine, Error, ErrorKind, Result, StorageLevel};
+use crate::shard::{Put, Request, Weight, WhenPresent};
+use crate::{
+    Block, BlockId, BlockWriter, Engine, Error, ErrorKind, PutOptions, Result, StorageLevel,
+};
 
 /// The most reduce partitions that Spark's serialized shuffle allows.
-const MAX_PARTITIONS: u32 = 1 << 24;
+const MAX_PARTITIONS: usize = 1 << 24;
 
 /// Starts the block's metadata. The digit is the layout's version.
 const MAGIC: &[u8] = b"BYmap1";
@@ -60,12 +66,37 @@ impl Engine {
         level: StorageLevel,
     ) -> Result<MapOutputWriter> {
         let id = output_id(shuffle, map)?;
-        if partitions > MAX_PARTITIONS {
-            let message = format!("{partitions} partitions; the limit is {MAX_PARTITIONS}");
-            return Err(Error::invalid_input(message).during("put", &id));
-        }
+        check_count(&id, partitions as usize)?;
         let writer = self.writer(&id, level)?;
         Ok(MapOutputWriter { engine: self.clone(), id, writer, partitions, ends: Vec::new() })
+    }
+
+    /// Makes a file of partitions end to end, with these `lengths`, a map task's output on disk,
+    /// unless another attempt has committed. It returns the one that won.
+    ///
+    /// The file gets the offsets appended, is read once for its checksums, and is moved, or copied if
+    /// it is on another filesystem. If it is still there afterwards, it is the caller's to delete.
+    pub async fn commit_map_output_file(
+        &self,
+        shuffle: u32,
+        map: u64,
+        file: impl AsRef<Path>,
+        lengths: &[u64],
+    ) -> Result<MapOutput> {
+        let (id, path) = (output_id(shuffle, map)?, file.as_ref().to_owned());
+        check_count(&id, lengths.len())?;
+        let ends = lengths.iter().scan(0, |end: &mut u64, &length| {
+            *end = end.saturating_add(length);
+            Some(*end)
+        });
+        let output = MapOutput::attempt(self.clone(), id, ends.collect());
+        output.append_table(&path).map_err(|error| error.at(&path).during("put", &output.id))?;
+
+        let options = PutOptions::from(StorageLevel::DiskOnly).metadata(output.seal.clone());
+        let (port, target) = self.route_put(output.id.as_str(), 0, &options)?;
+        let put = Put { target, options, when_present: WhenPresent::Keep };
+        let commit = |reply| Request::CommitFile { put, path, reply };
+        output.or_winner(port.call(Weight::Write(0), commit).await?).await
     }
 
     /// A map task's committed output.
@@ -76,6 +107,14 @@ impl Engine {
 
 fn output_id(shuffle: u32, map: u64) -> Result<BlockId> {
     BlockId::sparks(format!("shuffle_{shuffle}_{map}_0.data"))
+}
+
+fn check_count(id: &BlockId, partitions: usize) -> Result<()> {
+    if partitions <= MAX_PARTITIONS {
+        return Ok(());
+    }
+    let message = format!("{partitions} partitions; the limit is {MAX_PARTITIONS}");
+    Err(Error::invalid_input(message).during("put", id))
 }
 
 impl MapOutputWriter {
@@ -93,25 +132,47 @@ impl MapOutputWriter {
     /// Commits the output, unless another attempt has, and returns the one that won.
     pub async fn commit(self) -> Result<MapOutput> {
         let Self { engine, id, mut writer, partitions, mut ends } = self;
-        let mut seal = MAGIC.to_vec();
-        seal.put_u32_le(partitions);
-        seal.put_u64_le(writer.size());
-        seal.put_u128_le(uuid::Uuid::new_v4().as_u128());
-        let seal = Bytes::from(seal);
-
         ends.resize(partitions as usize, writer.size());
-        writer
-            .write_all(&ends.iter().flat_map(|end| end.to_le_bytes()).collect::<Vec<_>>())
-            .await?;
-        writer.set_metadata(seal.clone());
-        if writer.commit_if_absent().await? {
-            return Ok(MapOutput { engine, id, ends: ends.into(), seal });
-        }
-        MapOutput::open(&engine, id.clone()).await?.ok_or_else(|| gone(&id))
+        let output = MapOutput::attempt(engine, id, ends.into());
+        writer.write_all(&output.table()).await?;
+        writer.set_metadata(output.seal.clone());
+        output.or_winner(writer.commit_if_absent().await?).await
     }
 }
 
 impl MapOutput {
+    /// What an attempt's output will be, if it wins.
+    fn attempt(engine: Engine, id: BlockId, ends: Arc<[u64]>) -> Self {
+        let mut seal = MAGIC.to_vec();
+        seal.put_u32_le(ends.len() as u32);
+        seal.put_u64_le(ends.last().copied().unwrap_or(0));
+        seal.put_u128_le(uuid::Uuid::new_v4().as_u128());
+        Self { engine, id, ends, seal: seal.into() }
+    }
+
+    fn table(&self) -> Vec<u8> {
+        self.ends.iter().flat_map(|end| end.to_le_bytes()).collect()
+    }
+
+    /// The file is still the caller's, so this does not go through a shard.
+    fn append_table(&self, path: &Path) -> Result<()> {
+        let failed = |cause| Error::io("append the offsets", cause);
+        let mut file = OpenOptions::new().append(true).open(path).map_err(failed)?;
+        let (found, size) = (file.metadata().map_err(failed)?.len(), self.size());
+        if found != size {
+            let message = format!("it has {found} bytes, but the partitions add up to {size}");
+            return Err(Error::invalid_input(message));
+        }
+        file.write_all(&self.table()).map_err(failed)
+    }
+
+    async fn or_winner(self, has_won: bool) -> Result<Self> {
+        if has_won {
+            return Ok(self);
+        }
+        Self::open(&self.engine, self.id.clone()).await?.ok_or_else(|| gone(&self.id))
+    }
+
     async fn open(engine: &Engine, id: BlockId) -> Result<Option<Self>> {
         let Some(seal) = engine.metadata(&id).await? else { return Ok(None) };
         let foreign =
@@ -154,12 +215,17 @@ impl MapOutput {
     /// Reads part of a [`byte_range`](Self::byte_range), for partitions too large to hold at once.
     /// As with [`read`](Self::read), the bytes are never another attempt's.
     pub async fn read_bytes(&self, range: Range<u64>) -> Result<Block> {
-        let size = self.start(self.ends.len());
+        let size = self.size();
         if range.start > range.end || range.end > size {
             let message = format!("{range:?} is not within the {size} bytes of its partitions");
             return Err(Error::invalid_input(message).during("get", &self.id));
         }
         self.read_sealed(range).await
+    }
+
+    /// Of the partitions, without their offsets.
+    fn size(&self) -> u64 {
+        self.start(self.ends.len())
     }
 
     fn start(&self, partition: usize) -> u64 {

@@ -69,6 +69,27 @@ async fn the_first_attempt_wins_whole_and_its_offsets_never_read_another() {
 }
 
 #[tokio::test]
+async fn a_file_of_partitions_is_moved_in_unless_it_is_wrong_or_late() {
+    let (sandbox, outside) = (Sandbox::new(), tempfile::tempdir().unwrap());
+    let (file, sizes) = (outside.path().join("spill"), [0, 7, 70_000, 0]);
+    let lengths = sizes.map(|size| size as u64);
+    for config in [sandbox.scratch(), sandbox.persistent()] {
+        let engine = open(config).await;
+        std::fs::write(&file, [payload(1, 7), payload(2, 70_000)].concat()).unwrap();
+        for wrong in [&[70_006][..], &[u64::MAX, 70_008]] {
+            let refusal = engine.commit_map_output_file(1, 0, &file, wrong).await;
+            assert_fails(refusal, ErrorKind::InvalidInput, &["spill", "it has 70007 bytes"]);
+        }
+        let first = engine.commit_map_output_file(1, 0, &file, &lengths).await.unwrap();
+        assert_every_run(&first, &sizes).await;
+
+        std::fs::write(&file, "late").unwrap();
+        let winner = engine.commit_map_output_file(1, 0, &file, &[4]).await.unwrap();
+        assert_every_run(&winner, &sizes).await;
+    }
+}
+
+#[tokio::test]
 async fn misuse_is_named() {
     let sandbox = Sandbox::new();
     let (engine, level, invalid) =
