@@ -92,12 +92,14 @@ extern "system" fn write(
     writer: Handle,
     partition: jint,
     buffer: JByteBuffer,
-    length: jint,
+    start: jint,
+    end: jint,
 ) {
     guarded(env, |env| {
         // SAFETY: the bytes lie in the buffer, which the JVM keeps alive and in place while this
         // call has a reference to it. Its owner in Java is locked, so no other thread writes to it.
-        let bytes = unsafe { &*first_bytes(env, &buffer, length)? };
+        let bytes = unsafe { &*first_bytes(env, &buffer, end)? };
+        let bytes = bytes.get(usize::try_from(start)?..).ok_or("the start is past the end")?;
         STORES.get(store)?.write(writer, partition.try_into()?, bytes)
     })
 }
@@ -105,6 +107,25 @@ extern "system" fn write(
 #[unsafe(export_name = "Java_blockyard_spark_Native_commit")]
 extern "system" fn commit(env: EnvUnowned, _: JClass, store: Handle, writer: Handle) -> Handle {
     guarded(env, |_| STORES.get(store)?.commit(writer))
+}
+
+#[unsafe(export_name = "Java_blockyard_spark_Native_adopt")]
+extern "system" fn adopt(
+    env: EnvUnowned,
+    _: JClass,
+    store: Handle,
+    shuffle: jint,
+    map: jlong,
+    file: JString,
+    lengths: JLongArray,
+) -> Handle {
+    guarded(env, |env| {
+        let mut signed = vec![0; lengths.len(env)?];
+        lengths.get_region(env, 0, &mut signed)?;
+        let lengths: Vec<_> = signed.into_iter().map(i64::cast_unsigned).collect();
+        let file = file.try_to_string(env)?;
+        STORES.get(store)?.adopt(shuffle.try_into()?, map.try_into()?, &file, &lengths)
+    })
 }
 
 #[unsafe(export_name = "Java_blockyard_spark_Native_abort")]

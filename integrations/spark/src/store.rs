@@ -57,6 +57,12 @@ impl Store {
         Ok(self.outputs.insert(wait(writer.ok_or(WRITER_CLOSED)?.commit())?))
     }
 
+    /// Takes a file of partitions as an output, and returns its handle.
+    pub fn adopt(&self, shuffle: u32, map: u64, file: &str, lengths: &[u64]) -> Result<Handle> {
+        let output = wait(self.engine.commit_map_output_file(shuffle, map, file, lengths))?;
+        Ok(self.outputs.insert(output))
+    }
+
     /// Frees what a writer has stored, unless it is closed already.
     pub fn abort(&self, writer: Handle) {
         drop(self.writers.remove(writer));

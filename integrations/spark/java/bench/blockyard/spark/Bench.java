@@ -53,7 +53,8 @@ public final class Bench {
       }
     }
     double[] ratios = IntStream.range(0, ROUNDS)
-        .mapToDouble(round -> (double) ours.get(round).job / theirs.get(round).job).sorted().toArray();
+        .mapToDouble(round -> (double) ours.get(round).job / theirs.get(round).job)
+        .sorted().toArray();
     System.out.printf(Locale.ROOT, "| %s | %d x %d | %.0f | %s | %.2f (%.2f to %.2f) | %s | %s |%n",
         workload.title, workload.maps, workload.partitions, ours.get(0).bytes / 1e6,
         medians(ours, theirs, run -> run.job), median(ratios), ratios[0], ratios[ROUNDS - 1],
@@ -100,8 +101,10 @@ public final class Bench {
       words.add("spark.shuffle.manager=" + manager);
       process = new ProcessBuilder(words).redirectError(ProcessBuilder.Redirect.INHERIT).start();
       requests = new PrintStream(process.getOutputStream(), true, StandardCharsets.UTF_8);
-      replies =
-          new BufferedReader(new InputStreamReader(process.getInputStream(), StandardCharsets.UTF_8));
+      replies = new BufferedReader(
+          new InputStreamReader(process.getInputStream(), StandardCharsets.UTF_8));
+      // Clusters that start in the same second get the same id, and collide in Spark's work folder.
+      replies.readLine();
     }
 
     Run run(Workload workload) throws IOException {

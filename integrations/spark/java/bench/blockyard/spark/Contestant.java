@@ -21,6 +21,7 @@ public final class Contestant {
     }
     var input = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
     try (Cluster cluster = new Cluster(conf)) {
+      System.out.println("ready");
       for (String name = input.readLine(); name != null; name = input.readLine()) {
         Workload workload = Workload.valueOf(name);
         AtomicLong result = new AtomicLong();

@@ -7,7 +7,7 @@ import java.util.stream.IntStream;
 import org.apache.spark.HashPartitioner;
 import scala.Tuple2;
 
-/** The benchmark's jobs. Each shuffles bytes that do not compress, reads them all, and sums them. */
+/** The benchmark's jobs. Each shuffles bytes that do not compress, and reads them all. */
 enum Workload {
   SMALL_BYPASS("Small, bypass-merge", Api.SQL, 100, 100, 200_000),
   SMALL_UNSAFE("Small, unsafe", Api.SQL, 200, 201, 400_000),

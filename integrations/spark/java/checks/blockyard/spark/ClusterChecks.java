@@ -54,8 +54,8 @@ final class ClusterChecks {
 
   private static Cluster start(String... settings) throws Exception {
     // The unsafe writer takes another path when it has spills to merge.
-    return new Cluster(
-        Fixtures.plugin(settings).set("spark.shuffle.spill.numElementsForceSpillThreshold", "4000"));
+    return new Cluster(Fixtures.plugin(settings)
+        .set("spark.shuffle.spill.numElementsForceSpillThreshold", "4000"));
   }
 
   private void runStock(List<Scenario> scenarios, boolean onCluster) throws Exception {
@@ -110,7 +110,7 @@ final class ClusterChecks {
   }
 
   private static void expectAccounted(Tally tally, Map<String, Long> stats, int partitions) {
-    String figures = String.format("Spark wrote %d, and read %d and remotely %d; the stores have %s",
+    String figures = String.format("Spark wrote %d, read %d and fetched %d; the stores have %s",
         tally.bytesWritten, tally.localBytesRead, tally.remoteBytesRead, stats);
     expectEqual(tally.mapTasks, stats.get("mapOutputs"));
     long extra = stats.get("memoryBytes") + stats.get("diskBytes") - tally.bytesWritten;

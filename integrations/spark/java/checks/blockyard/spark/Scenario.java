@@ -7,8 +7,6 @@ import java.util.ArrayList;
 import java.util.List;
 import java.util.Locale;
 import java.util.Map;
-import java.util.stream.Collectors;
-import java.util.stream.StreamSupport;
 import org.apache.commons.codec.digest.DigestUtils;
 import org.apache.spark.api.java.JavaPairRDD;
 import org.apache.spark.sql.Dataset;
@@ -93,8 +91,8 @@ final class Scenario {
   /** SQL never picks the sort writer, so here adaptive execution shapes its input. */
   private Map<String, String> onRdds(Dataset<Row> facts, Dataset<Row> names) {
     JavaPairRDD<Long, String> left = pairs(facts.repartition(col("key")));
-    JavaPairRDD<Long, String> groups = left.groupByKey(writer.partitions).mapValues(texts ->
-        digest(StreamSupport.stream(texts.spliterator(), false).collect(Collectors.toList()), false));
+    JavaPairRDD<Long, String> groups = left.groupByKey(writer.partitions)
+        .mapValues(texts -> digest(texts, false));
     return Map.of(
         "group-by", digest(groups.collect(), false),
         "combine", digest(left.reduceByKey((a, b) -> a.compareTo(b) < 0 ? a : b).collect(), false),
@@ -107,10 +105,13 @@ final class Scenario {
     return rows.javaRDD().mapToPair(row -> new Tuple2<>(row.getLong(0), row.getString(1)));
   }
 
-  private static String digest(List<?> rows, boolean ordered) {
-    var lines = rows.stream().map(String::valueOf);
-    String text = (ordered ? lines : lines.sorted()).collect(Collectors.joining("\n"));
-    return rows.size() + " rows, " + DigestUtils.md5Hex(text);
+  private static String digest(Iterable<?> rows, boolean ordered) {
+    List<String> lines = new ArrayList<>();
+    rows.forEach(row -> lines.add(row.toString()));
+    if (!ordered) {
+      lines.sort(null);
+    }
+    return lines.size() + " rows, " + DigestUtils.md5Hex(String.join("\n", lines));
   }
 
   @Override

@@ -16,6 +16,8 @@ import java.io.RandomAccessFile;
 import java.nio.ByteBuffer;
 import java.nio.channels.Channels;
 import java.nio.channels.Pipe;
+import java.nio.file.Files;
+import java.nio.file.Path;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
@@ -45,6 +47,7 @@ final class StoreChecks {
       everyRun("spark.blockyard.memory=1m", "spark.blockyard.io=blocking");
       everyRun("spark.blockyard.memory=0", "spark.blockyard.directIo=true");
     });
+    check("a small spill is copied, and a large one moved in", StoreChecks::spills);
     check("a slice reads nothing until consumed, and pins nothing", StoreChecks::laziness);
     check("the first attempt wins, and its slices never read another", StoreChecks::attempts);
     check("a lost file is a fetch failure, and the output can be replaced", StoreChecks::loss);
@@ -105,7 +108,8 @@ final class StoreChecks {
     long[] lengths = Arrays.stream(sizes).asLongStream().toArray();
     long[] checksums = {7, 6, 5, 4, 3, 2, 1};
     try (Store store = open(settings)) {
-      expectEqual(lengths, fill(store, 0, sizes).commitAllPartitions(checksums).getPartitionLengths());
+      expectEqual(lengths,
+          fill(store, 0, sizes).commitAllPartitions(checksums).getPartitionLengths());
       // Each partition has an offset and a checksum, and the checksums have an offset.
       expectEqual(Arrays.stream(lengths).sum() + 16 * sizes.length + 8,
           store.stats().get("memoryBytes") + store.stats().get("diskBytes"));
@@ -114,7 +118,8 @@ final class StoreChecks {
       expectFailure(IndexOutOfBoundsException.class, "", () -> output.partitions(7, 8));
 
       OutputWriter copy = begin(store, 1, sizes.length);
-      copy.copyPartitions(Channels.newChannel(output.partitions(0, 7).createInputStream()), lengths);
+      InputStream whole = output.partitions(0, 7).createInputStream();
+      copy.copyPartitions(Channels.newChannel(whole), lengths);
       expectEqual(lengths, commit(copy));
       for (int start = 0; start < sizes.length; start++) {
         ByteArrayOutputStream expected = new ByteArrayOutputStream();
@@ -123,6 +128,28 @@ final class StoreChecks {
           expectEqual(expected.toByteArray(), streamed(output.partitions(start, end)));
           expectEqual(expected.toByteArray(), sent(store.find(SHUFFLE, 1).partitions(start, end)));
         }
+      }
+    }
+  }
+
+  private static void spills() throws IOException {
+    try (Store store = open()) {
+      for (int size : new int[] {MIB, 5 * MIB}) {
+        SpillWriter writer = new SpillWriter(
+            store, partitions -> new MapTask(SHUFFLE, size, MAP_INDEX, partitions), nanos -> {});
+        Path spill = Files.write(Path.of(Fixtures.LOCAL_DIRS[0], "spill"), noise(0, size));
+        long[] lengths = {1, 0, size - 1};
+        writer.transferMapSpillFile(spill.toFile(), lengths.clone(), new long[] {7, 8, 9});
+        expectEqual(size == MIB, Files.exists(spill));
+
+        long[] late = {size, 0, 0};
+        Files.write(spill, noise(1, size));
+        writer.transferMapSpillFile(spill.toFile(), late, NO_CHECKSUMS);
+        expectEqual(lengths, late);
+        Output output = store.find(SHUFFLE, size);
+        expectEqual(noise(0, size), streamed(output.partitions(0, 3)));
+        expectEqual(9L, output.checksums().nioByteBuffer().getLong(16));
+        Files.delete(spill);
       }
     }
   }
@@ -191,14 +218,14 @@ final class StoreChecks {
       ByteBuffer direct = ByteBuffer.allocateDirect(8);
       for (ByteBuffer other : Arrays.asList(ByteBuffer.allocate(8), null)) {
         expectFailure(IOException.class, "not a direct buffer",
-            () -> Native.write(store.handle, writer, 0, other, 1));
+            () -> Native.write(store.handle, writer, 0, other, 0, 1));
       }
       for (int length : new int[] {-1, 9}) {
         expectFailure(IOException.class, "do not fit",
-            () -> Native.write(store.handle, writer, 0, direct, length));
+            () -> Native.write(store.handle, writer, 0, direct, 0, length));
       }
       expectFailure(IOException.class, "still open",
-          () -> Native.write(store.handle, writer, 2, direct, 8));
+          () -> Native.write(store.handle, writer, 2, direct, 0, 8));
       long output = Native.commit(store.handle, writer);
       expectFailure(IOException.class, "closed", () -> Native.commit(store.handle, writer));
       expectFailure(IOException.class, "not within",

@@ -30,9 +30,9 @@ import org.apache.spark.storage.BlockManager;
 import org.apache.spark.storage.ShuffleBlockId;
 import scala.Tuple2;
 
-/** Tasks that fail, are killed or read damage. Spark runs in this JVM, where a check can step in. */
+/** Tasks that fail, are killed or read damage. Spark runs in this JVM, so a check can step in. */
 final class TaskChecks {
-  /** What the next map task of {@link #interruptedShuffle} does when it has written nearly everything. */
+  /** What the next map task of {@link #interruptedShuffle} does before its last record. */
   private static final AtomicReference<Checks.Step> MID_WRITE = new AtomicReference<>();
 
   private static final int RECORDS = 2000;
@@ -51,11 +51,14 @@ final class TaskChecks {
     for (List<String> settings : List.of(
         List.of("spark.shuffle.compress=true", "spark.shuffle.detectCorrupt.useExtraMemory=true"),
         List.of("spark.shuffle.compress=false", "spark.shuffle.useOldFetchProtocol=true"),
+        // The unsafe writer, whose file the store takes over.
         List.of("spark.shuffle.detectCorrupt=false", "spark.io.encryption.enabled=true",
-            "spark.serializer=org.apache.spark.serializer.KryoSerializer"))) {
+            "spark.serializer=org.apache.spark.serializer.KryoSerializer",
+            "spark.shuffle.sort.bypassMergeThreshold=0"))) {
       check("a local read of damage is recomputed, with " + settings, () -> damage(settings));
     }
-    check("stopping Spark deletes the stores", () -> expectEqual(List.of(), Fixtures.storeMarkers()));
+    check("stopping Spark deletes the stores",
+        () -> expectEqual(List.of(), Fixtures.storeMarkers()));
   }
 
   private static SparkConf conf(String... settings) {
@@ -87,7 +90,8 @@ final class TaskChecks {
   }
 
   /** For the sort writer, which serializes as it writes, and never aborts. */
-  private static JavaPairRDD<Integer, byte[]> interruptedShuffle(Cluster cluster, Checks.Step step) {
+  private static JavaPairRDD<Integer, byte[]> interruptedShuffle(
+      Cluster cluster, Checks.Step step) {
     MID_WRITE.set(step);
     // With ten partitions, the last key is also the last to be written.
     return cluster.spark.parallelize(List.of(0), 1)
@@ -123,9 +127,9 @@ final class TaskChecks {
 
   private static void late(Cluster cluster) throws Exception {
     Observer.HANDLES.clear();
-    Tally tally = expectWhole(cluster, interruptedShuffle(cluster, () ->
-        cluster.spark.env().shuffleManager().unregisterShuffle(Observer.HANDLES.peek().shuffleId())),
-        RECORDS);
+    Checks.Step removal = () ->
+        cluster.spark.env().shuffleManager().unregisterShuffle(Observer.HANDLES.peek().shuffleId());
+    Tally tally = expectWhole(cluster, interruptedShuffle(cluster, removal), RECORDS);
     expect(Fixtures.fetchFailure(tally).message().contains("has no shuffle_"), "it was kept");
     expectEqual(1L, cluster.stats().get("mapOutputs"));
   }

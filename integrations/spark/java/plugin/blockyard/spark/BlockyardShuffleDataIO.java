@@ -1,9 +1,9 @@
 package blockyard.spark;
 
 import java.io.IOException;
-import java.nio.channels.FileChannel;
 import java.util.Map;
 import java.util.Optional;
+import java.util.function.LongConsumer;
 import org.apache.spark.SparkConf;
 import org.apache.spark.TaskContext;
 import org.apache.spark.shuffle.api.ShuffleDataIO;
@@ -40,26 +40,23 @@ public final class BlockyardShuffleDataIO implements ShuffleDataIO {
         throws IOException {
       TaskContext task = TaskContext.get();
       MapTask map = new MapTask(shuffleId, mapId, task.partitionId(), partitions);
-      OutputWriter writer = new OutputWriter(
-          resolver.store(), map, task.taskMetrics().shuffleWriteMetrics()::incWriteTime);
+      OutputWriter writer = new OutputWriter(resolver.store(), map, writeTimeOf(task));
       // Spark's sort writer never aborts, and the other two do not after an Error.
       task.addTaskCompletionListener((TaskCompletionListener) ended -> writer.close());
       return writer;
     }
 
-    /** Without this, the unsafe writer would count a lone spill's bytes twice. It deletes the file. */
     @Override
     public Optional<SingleSpillShuffleMapOutputWriter> createSingleFileMapOutputWriter(
-        int shuffleId, long mapId) {
-      return Optional.of((spill, lengths, checksums) -> {
-        try (OutputWriter writer = createMapOutputWriter(shuffleId, mapId, lengths.length);
-            FileChannel file = FileChannel.open(spill.toPath())) {
-          writer.copyPartitions(file, lengths);
-          long[] committed = writer.commitAllPartitions(checksums).getPartitionLengths();
-          // Spark reports this array, and an earlier attempt may have won.
-          System.arraycopy(committed, 0, lengths, 0, lengths.length);
-        }
-      });
+        int shuffleId, long mapId) throws IOException {
+      TaskContext task = TaskContext.get();
+      return Optional.of(new SpillWriter(resolver.store(),
+          partitions -> new MapTask(shuffleId, mapId, task.partitionId(), partitions),
+          writeTimeOf(task)));
+    }
+
+    private LongConsumer writeTimeOf(TaskContext task) {
+      return task.taskMetrics().shuffleWriteMetrics()::incWriteTime;
     }
   }
 }

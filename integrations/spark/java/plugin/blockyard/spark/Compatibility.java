@@ -14,12 +14,12 @@ final class Compatibility {
 
   private Compatibility() {}
 
-  /** Refuses a Spark or a setting that cannot work, and adds the settings that the plugin implies. */
+  /** Refuses a Spark or a setting that cannot work, and adds those that the plugin implies. */
   static SparkConf enforce(SparkConf conf) {
     String version = package$.MODULE$.SPARK_VERSION();
     if (!version.equals(TESTED_VERSION)) {
-      throw new IllegalArgumentException(
-          "blockyard is tested with Spark " + TESTED_VERSION + " only, and this is Spark " + version);
+      throw new IllegalArgumentException("blockyard is tested with Spark " + TESTED_VERSION
+          + " only, and this is Spark " + version);
     }
     refuse(conf, "spark.shuffle.push.enabled", false, "push-based shuffle sends Spark's own files");
     refuse(conf, "spark.shuffle.service.enabled", false,

@@ -9,15 +9,15 @@ import java.nio.file.StandardOpenOption;
 
 /**
  * The methods of the Rust library. Stores, writers and outputs are handles: using one that has been
- * closed is an exception, as is every error and panic. A buffer must be direct, is used from its
- * first byte, and must not be touched by another thread during the call.
+ * closed is an exception, as is every error and panic. A buffer must be direct, and must not be
+ * touched by another thread during the call. Its position and limit are ignored.
  */
 final class Native {
   private static boolean loaded;
 
   private Native() {}
 
-  /** Loads the library from the jar. Unlike a static initializer, it says why each time it fails. */
+  /** Loads the library from the jar. Unlike a static initializer, it explains every failure. */
   static synchronized void load() throws IOException {
     if (loaded) {
       return;
@@ -55,10 +55,14 @@ final class Native {
 
   static native long begin(long store, int shuffle, long map, int partitions) throws IOException;
 
-  static native void write(long store, long writer, int partition, ByteBuffer buffer, int length)
+  static native void write(
+      long store, long writer, int partition, ByteBuffer buffer, int start, int end)
       throws IOException;
 
   static native long commit(long store, long writer) throws IOException;
+
+  static native long adopt(long store, int shuffle, long map, String file, long[] lengths)
+      throws IOException;
 
   /** Does nothing to a writer that is closed. */
   static native void abort(long store, long writer);

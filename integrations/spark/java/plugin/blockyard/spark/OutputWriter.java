@@ -40,20 +40,26 @@ final class OutputWriter implements ShuffleMapOutputWriter, Closeable {
     return new Partition(Objects.checkIndex(reduceId, map.partitions));
   }
 
-  /** Writes every partition from a source that has them end to end. */
+  /** Writes every partition from a source that has them end to end, reading many at a time. */
   synchronized void copyPartitions(ReadableByteChannel source, long[] lengths) throws IOException {
     long start = System.nanoTime();
+    drain();
+    int used = 0;
     for (int reduceId = 0; reduceId < lengths.length; reduceId++) {
       for (long left = lengths[reduceId]; left > 0; ) {
-        ByteBuffer room = roomFor(reduceId, 1);
-        room.limit(room.position() + (int) Math.min(left, room.remaining()));
-        int count = source.read(room);
-        if (count < 0) {
-          throw new IOException("the spill of " + map.blockId() + " ends in partition " + reduceId);
+        if (used == pending.position()) {
+          used = 0;
+          if (source.read(pending.clear()) < 0) {
+            throw new IOException(map.blockId() + ": its spill ends in partition " + reduceId);
+          }
         }
+        int count = (int) Math.min(left, pending.position() - used);
+        Native.write(store.handle, handle, reduceId, pending, used, used + count);
+        used += count;
         left -= count;
       }
     }
+    pending.clear();
     writeTime.accept(System.nanoTime() - start);
   }
 
@@ -66,7 +72,8 @@ final class OutputWriter implements ShuffleMapOutputWriter, Closeable {
         roomFor(map.partitions, Long.BYTES).putLong(checksum);
       }
       drain();
-      return MapOutputCommitMessage.of(store.commit(map, handle).lengths());
+      Output output = store.commit(map, () -> Native.commit(store.handle, handle));
+      return MapOutputCommitMessage.of(output.lengths());
     } finally {
       close();
       writeTime.accept(System.nanoTime() - start);
@@ -111,7 +118,7 @@ final class OutputWriter implements ShuffleMapOutputWriter, Closeable {
       throw new IOException("the writer of " + map.blockId() + " is closed");
     }
     if (pending.position() > 0) {
-      Native.write(store.handle, handle, partition, pending, pending.position());
+      Native.write(store.handle, handle, partition, pending, 0, pending.position());
     }
     pending.clear();
   }

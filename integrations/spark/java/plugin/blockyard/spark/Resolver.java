@@ -84,7 +84,7 @@ final class Resolver extends IndexShuffleBlockResolver {
     }
   }
 
-  /** Spark reads this file only to diagnose a block that failed to decode, so it is written then. */
+  /** Spark wants this file only to diagnose a block that fails to decode; it is written then. */
   @Override
   public File getChecksumFile(int shuffleId, long mapId, String algorithm, Option<String[]> dirs) {
     File file = super.getChecksumFile(shuffleId, mapId, algorithm, dirs);

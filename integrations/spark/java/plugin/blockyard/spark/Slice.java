@@ -27,7 +27,7 @@ final class Slice extends ManagedBuffer {
     return end - start;
   }
 
-  /** For a task on this executor. It must not throw: Spark asserts that only a file's buffer does. */
+  /** For a local task. It must not throw: Spark asserts that only a file's buffer does. */
   @Override
   public InputStream createInputStream() {
     return new SliceStream(cursor(), cause -> output.fetchFailure(firstReduceId, cause));

@@ -12,6 +12,11 @@ import org.apache.spark.storage.ShuffleDataBlockId;
 
 /** An executor's engine, and the map outputs committed to it. */
 final class Store implements Closeable {
+  /** Makes an attempt's bytes a block, and returns the handle of that output. */
+  interface Commit {
+    long run() throws IOException;
+  }
+
   final long handle;
 
   /** This executor, as a fetch failure names it. */
@@ -30,8 +35,8 @@ final class Store implements Closeable {
     handle = Native.open(dirs, settings.shards, settings.memory, settings.io, settings.directIo);
   }
 
-  /** Commits a writer unless another attempt's output stands, and returns the one that does. */
-  Output commit(MapTask map, long writer) throws IOException {
+  /** Commits unless another attempt's output stands, and returns the one that does. */
+  Output commit(MapTask map, Commit commit) throws IOException {
     try {
       return outputs.compute(map.blockId(), (id, earlier) -> {
         if (earlier != null && !earlier.hasFailed()) {
@@ -41,7 +46,7 @@ final class Store implements Closeable {
           earlier.remove();
         }
         try {
-          return new Output(this, map, Native.commit(handle, writer));
+          return new Output(this, map, commit.run());
         } catch (IOException e) {
           throw new UncheckedIOException(e);
         }
