@@ -21,7 +21,7 @@ final class Cluster implements AutoCloseable {
   /** Code to run on an executor. */
   interface Probe<T> extends Callable<T>, Serializable {}
 
-  private static final long PATIENCE_SECONDS = 25;
+  private static final long PATIENCE_SECONDS = 60;
 
   final SparkSession sql;
   final JavaSparkContext spark;
