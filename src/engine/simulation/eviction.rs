@@ -3,6 +3,8 @@
 use std::cell::Cell;
 use std::time::Duration;
 
+use futures_lite::future::zip;
+
 use super::cases::{crashes_throughout, findings, get, holds, live, open, scratch};
 use crate::StorageLevel::{DiskOnly, MemoryOnly};
 use crate::io::sim::Machine;
@@ -35,16 +37,21 @@ fn no_crash_brings_back_what_an_evicted_block_replaced_nor_one_that_was_then_rem
         });
         let is_removed = Cell::new(false);
         let flood = async |engine: &Engine| {
-            for number in 0..3 * QUOTA as usize / 2 / size {
-                engine.put(number.to_string(), vec![3; size], DiskOnly).await.unwrap();
-                if !is_removed.get() && !engine.contains("block").await.unwrap() {
-                    assert!(!engine.remove("block").await.unwrap());
-                    if sync != SyncMode::Always {
-                        engine.flush().await.unwrap();
-                    }
-                    is_removed.set(true);
+            let puts = async {
+                for number in 0..3 * QUOTA as usize / 2 / size {
+                    engine.put(number.to_string(), vec![3; size], DiskOnly).await.unwrap();
                 }
-            }
+            };
+            // It acts the moment that the eviction shows, before any put has synced it by the way.
+            let remover = async {
+                while engine.contains("block").await.unwrap() {}
+                assert!(!engine.remove("block").await.unwrap());
+                if sync != SyncMode::Always {
+                    engine.flush().await.unwrap();
+                }
+                is_removed.set(true);
+            };
+            zip(puts, remover).await;
         };
         let note = || is_removed.get();
         let crashes = crashes_throughout(&machine, config.clone(), Duration::ZERO, note, flood);
