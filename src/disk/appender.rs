@@ -10,7 +10,7 @@ use super::format::page::{CAPACITY, Catalog, HEAD_LEN, Head, Kind};
 use super::format::record::Record;
 use super::segment::Segment;
 use crate::arena::{PAGE, Piece};
-use crate::io::File;
+use crate::io::{Buffers, File};
 
 /// One write to the device. It has room for a 1 MiB block with its headers and checksums.
 const BATCH_BYTES: usize = (1 << 20) + (16 << 10);
@@ -18,12 +18,20 @@ const BATCH_BYTES: usize = (1 << 20) + (16 << 10);
 /// A segment of tiny blocks is sealed early, which bounds the catalog that it keeps in memory.
 const MAX_INDEX_PAGES: usize = 256;
 
+/// A batch above this size is slowed more by writing its space twice than by the metadata in its sync.
+const MAX_BLANKED_BATCH_BYTES: u64 = 256 << 10;
+/// How far ahead space is blanked: for this many batches like the last, up to a limit.
+const BLANKED_BATCHES: u64 = 16;
+const MAX_BLANK_BYTES: u64 = 2 << 20;
+
 pub(super) struct Appender {
     pub segment: Rc<Segment>,
     pub file: File,
     seed: Seed,
     /// Where the open batch, or else the next, starts in the segment.
     position: u64,
+    /// How far zeros have been written.
+    blanked: u64,
     batch: Option<Batch>,
     catalog: Catalog,
 }
@@ -75,7 +83,15 @@ fn index_reserve(pages: usize) -> usize {
 
 impl Appender {
     pub fn new(segment: Rc<Segment>, file: File, seed: Seed) -> Self {
-        Self { segment, file, seed, position: 0, batch: None, catalog: Catalog::default() }
+        Self {
+            segment,
+            file,
+            seed,
+            position: 0,
+            blanked: 0,
+            batch: None,
+            catalog: Catalog::default(),
+        }
     }
 
     /// How much of the segment has been used.
@@ -161,6 +177,26 @@ impl Appender {
         self.close_frame();
         let Batch { buffer, end, .. } = self.batch.take().filter(|batch| batch.end > 0)?;
         Some(self.advance(buffer, end))
+    }
+
+    /// Zeros for the space ahead, if a batch like the one just closed would not find it blanked.
+    pub fn blank_ahead(&mut self, batch_len: u64, buffers: &Buffers) -> Option<Pages> {
+        let offset = self.blanked.max(self.position);
+        let room = self.segment.len.get() - offset;
+        let len = (BLANKED_BATCHES * batch_len).min(MAX_BLANK_BYTES).min(room);
+        if batch_len > MAX_BLANKED_BATCH_BYTES || offset >= self.position + batch_len || len == 0 {
+            return None;
+        }
+        let mut buffer = buffers.take(len as usize).ok()?;
+        buffer.fill(0);
+        self.blanked = offset + len;
+        let held = buffer.len();
+        Some(Pages { offset, held, bytes: Bytes::from_owner(buffer).slice(..len as usize) })
+    }
+
+    /// Where the batches that have been closed end.
+    pub fn position(&self) -> u64 {
+        self.position
     }
 
     pub fn index_len(&self) -> usize {

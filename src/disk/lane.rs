@@ -10,6 +10,7 @@ use std::task::{Poll, Waker, ready};
 use futures_util::FutureExt;
 use tokio::sync::{Mutex, Notify};
 
+use super::Durability;
 use super::appender::{Appender, Lack, Pages, page_at, segment_len_for};
 use super::format::names::{SegmentName, Standing};
 use super::format::record::Record;
@@ -57,6 +58,8 @@ struct State {
     started: u64,
     landed: u64,
     synced: u64,
+    /// How many had started with the last write of zeros. None may start until it has landed.
+    blanking: u64,
     /// The segments with landed writes that are not yet durable, and where those end.
     unsynced: Vec<Tail>,
     /// Segments whose index has been sent.
@@ -116,6 +119,7 @@ impl Lane {
                 }
                 Lack::Nothing if !must_repay => return Ok(()),
                 _ if turn.is_none() => turn = Some(self.room_turn.lock().await),
+                _ if self.is_blanking() => self.progress.notified().await,
                 _ if held_bytes >= WRITE_BEHIND_BYTES => self.progress.notified().await,
                 Lack::Segment if sealing >= MAX_SEALING => self.progress.notified().await,
                 Lack::Segment => {
@@ -183,7 +187,9 @@ impl Lane {
         }
         // Requests that arrived with this one get to join it.
         futures_lite::future::yield_now().await;
-        self.send_batch();
+        if let Some(batch_len) = self.send_batch() {
+            self.blank_ahead(batch_len);
+        }
         let started = self.state.borrow().started;
         while self.state.borrow().landed < started {
             self.progress.notified().await;
@@ -206,6 +212,9 @@ impl Lane {
     /// Seals the open segment. The next append starts another.
     pub async fn seal(&self) -> Result<()> {
         let turn = self.room_turn.lock().await;
+        while self.is_blanking() {
+            self.progress.notified().await;
+        }
         self.retire_segment()?;
         drop(turn);
         self.wait_for_seals().await;
@@ -304,11 +313,35 @@ impl Lane {
         self.site.must_sync(self.dir, file.census.record(&self.site.io, standing)).await
     }
 
-    fn send_batch(&self) {
-        let pages = self.state.borrow_mut().appender.as_mut().and_then(Appender::close_batch);
-        if let Some(pages) = pages {
-            self.send(pages);
+    /// Starts the write of the open batch, if it holds anything, and gives its length.
+    fn send_batch(&self) -> Option<u64> {
+        let pages = self.state.borrow_mut().appender.as_mut()?.close_batch()?;
+        let len = pages.bytes.len() as u64;
+        self.send(pages);
+        Some(len)
+    }
+
+    /// Writes zeros where the next small commits will go. The first write to preallocated space
+    /// changes the file's extents, and each sync would otherwise have to write those too.
+    fn blank_ahead(&self, batch_len: u64) {
+        let pays = self.site.settings.durability == Durability::Always
+            && self.site.store.roots[self.dir].overwrites_in_place;
+        // No batch is open, so any further write needs this turn, and its holder checks `is_blanking`.
+        if !pays || self.room_turn.try_lock().is_err() {
+            return;
         }
+        let zeros = self.state.borrow_mut().appender().blank_ahead(batch_len, &self.site.buffers);
+        if let Some(zeros) = zeros {
+            self.send(zeros);
+            let mut state = self.state.borrow_mut();
+            state.blanking = state.started;
+        }
+    }
+
+    /// Writes complete in any order, so zeros that are on their way could overwrite a later one.
+    fn is_blanking(&self) -> bool {
+        let state = self.state.borrow();
+        state.landed < state.blanking
     }
 
     fn send(&self, pages: Pages) -> Tail {
@@ -317,7 +350,7 @@ impl Lane {
         let tail = Tail {
             segment: appender.segment.clone(),
             file: appender.file.clone(),
-            end: pages.offset + len,
+            end: appender.position(),
         };
         let written = self.site.io.write(&tail.file, pages.offset, pages.bytes.clone());
         self.site.count(self.dir, DiskUsage { written_bytes: len, ..DiskUsage::default() });

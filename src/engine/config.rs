@@ -26,6 +26,7 @@ pub struct Config {
     pub(super) create_if_missing: bool,
     pub(super) shards: Option<usize>,
     pub(super) pinning: Pinning,
+    pub(super) busy_poll: Duration,
     pub(super) memory: Option<u64>,
     pub(super) io: IoMode,
     pub(super) direct_io: bool,
@@ -101,6 +102,7 @@ impl Default for Config {
             create_if_missing: true,
             shards: None,
             pinning: Pinning::Auto,
+            busy_poll: Duration::ZERO,
             memory: None,
             io: IoMode::Auto,
             direct_io: true,
@@ -219,6 +221,17 @@ impl Config {
     /// Where the shards run.
     pub fn pinning(mut self, pinning: Pinning) -> Self {
         self.pinning = pinning;
+        self
+    }
+
+    /// How long a shard that has run out of work looks for more before it sleeps, up to a second.
+    /// The default is not at all.
+    ///
+    /// A window a little longer than a read, such as 200 µs, saves a lone request its wake-ups. It adds
+    /// no throughput under load, and costs up to a CPU per shard, so it suits shards that have CPUs of
+    /// their own and no cgroup quota.
+    pub fn busy_poll(mut self, window: Duration) -> Self {
+        self.busy_poll = window;
         self
     }
 

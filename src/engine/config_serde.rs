@@ -23,6 +23,7 @@ struct Settings {
     lock_timeout: Option<Typed<Duration>>,
     shards: Option<usize>,
     pinning: Option<Typed<Pinning>>,
+    busy_poll: Option<Typed<Duration>>,
     memory: Option<Typed<Size>>,
     disk_quota: Option<Typed<Size>>,
     #[serde(default)]
@@ -74,6 +75,7 @@ impl Settings {
             .with(self.lock_timeout.map(|it| it.0), Config::lock_timeout)
             .with(self.shards, Config::shards)
             .with(self.pinning.map(|it| it.0), Config::pinning)
+            .with(self.busy_poll.map(|it| it.0), Config::busy_poll)
             .with(bytes(self.memory), Config::memory)
             .with(bytes(self.disk_quota), Config::disk_quota)
             .with(self.retire_dirs.into_iter().map(path), Config::retire_dir)

@@ -16,6 +16,8 @@ use crate::{Error, Result};
 const SEGMENTS_PER_QUOTA: u64 = 32;
 const MIN_QUOTA_BYTES_PER_LANE: u64 = 1 << 20;
 
+const MAX_BUSY_POLL: Duration = Duration::from_secs(1);
+
 pub(super) struct Plan {
     pub dirs: Vec<PathBuf>,
     /// As real paths, which is how the store remembers its directories.
@@ -65,6 +67,7 @@ impl Plan {
         within("pack_below", config.pack_below, 0..=16 << 20)?;
         within("segment_size", config.segment_size, 64 << 10..=1 << 30)?;
         within("max_get_size", config.max_get_size, 1..=u64::MAX)?;
+        within("busy_poll", config.busy_poll, Duration::ZERO..=MAX_BUSY_POLL)?;
         // A shard writes to every directory that has one of its slots.
         let dirs = config.dirs.len();
         let lanes = (0..dirs * shards).map(|slot| (slot % dirs, slot % shards));
@@ -108,7 +111,12 @@ impl Plan {
             lock_timeout: config.lock_timeout.unwrap_or_default(),
             #[cfg(feature = "metrics")]
             metrics: config.metrics,
-            settings: ShardSettings { memory_budget, max_get_size: config.max_get_size, disk },
+            settings: ShardSettings {
+                memory_budget,
+                max_get_size: config.max_get_size,
+                busy_poll: config.busy_poll,
+                disk,
+            },
         })
     }
 

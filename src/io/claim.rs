@@ -17,6 +17,8 @@ pub(crate) const STORE_FOLDER: &str = "blockyard-store";
 pub(crate) struct Root {
     pub path: PathBuf,
     pub direct_io: bool,
+    /// Whether space that has been written once can be written again with no change to metadata.
+    pub overwrites_in_place: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,12 +57,13 @@ impl Claim {
                 Tenure::OpenOrCreate | Tenure::OpenExisting => claim.lock_store(dir)?,
             };
             claim.locks.push(lock);
-            claim.roots.push(Root { path, direct_io: false });
+            claim.roots.push(Root { path, direct_io: false, overwrites_in_place: false });
         }
         for root in &mut claim.roots {
             let supported =
                 probe_direct_io(&root.path).map_err(|cause| unusable(&root.path, cause))?;
             root.direct_io = direct_io && supported;
+            root.overwrites_in_place = overwrites_in_place(&root.path);
         }
         Ok(claim)
     }
@@ -195,6 +198,11 @@ fn probe_direct_io(folder: &Path) -> io::Result<bool> {
             _ => Err(cause),
         },
     }
+}
+
+fn overwrites_in_place(folder: &Path) -> bool {
+    let known = [libc::EXT4_SUPER_MAGIC, libc::XFS_SUPER_MAGIC].map(|it| it as rustix::fs::FsWord);
+    rustix::fs::statfs(folder).is_ok_and(|filesystem| known.contains(&filesystem.f_type))
 }
 
 fn unusable(dir: &Path, cause: io::Error) -> Error {

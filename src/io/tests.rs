@@ -221,7 +221,7 @@ fn on_real_files(runtime: Runtime, case: impl AsyncFnOnce(&Io, &Root)) {
 /// Transfers are cut short and interrupted, which no caller should notice.
 fn on_simulated_files(seed: u64, case: impl AsyncFnOnce(&Io, &Root)) {
     let (machine, mut random) = (Machine::new(seed), fastrand::Rng::with_seed(seed));
-    let root = Root { path: "/store".into(), direct_io: true };
+    let root = Root { path: "/store".into(), direct_io: true, overwrites_in_place: true };
     machine.mount(&root.path);
     machine
         .inject(move |fault, _| matches!(fault, Fault::Short | Fault::Interrupt) && random.bool());

@@ -47,9 +47,14 @@ impl<T> Inbox<T> {
         before & DEAD == 0
     }
 
-    /// The shard calls this before it looks at the queue, or at anything else that rings.
-    pub fn begin_round(&self) {
-        self.state.fetch_and(DEAD, Ordering::AcqRel);
+    /// The shard calls this before it looks at the queue, or at anything else that rings. It says
+    /// whether anything has rung since the last round began.
+    pub fn begin_round(&self) -> bool {
+        self.state.fetch_and(DEAD, Ordering::AcqRel) & RUNG != 0
+    }
+
+    pub fn has_rung(&self) -> bool {
+        self.state.load(Ordering::Relaxed) & RUNG != 0
     }
 
     pub fn receive(&self) -> Option<T> {
@@ -58,7 +63,7 @@ impl<T> Inbox<T> {
 
     /// Has the next ring wake `waker`, unless there has been one during this round.
     pub fn try_sleep(&self, waker: &Waker) -> bool {
-        if self.state.load(Ordering::Relaxed) & RUNG != 0 {
+        if self.has_rung() {
             return false;
         }
         *self.sleeper.lock().unwrap_or_else(PoisonError::into_inner) = Some(waker.clone());

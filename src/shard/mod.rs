@@ -25,7 +25,7 @@ use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use slab::Slab;
@@ -50,6 +50,7 @@ use crate::{Result, StorageLevel};
 pub(crate) struct ShardSettings {
     pub memory_budget: u64,
     pub max_get_size: u64,
+    pub busy_poll: Duration,
     pub disk: DiskSettings,
 }
 
@@ -97,6 +98,7 @@ pub(crate) async fn run(
     started: impl FnOnce(),
 ) -> Result<()> {
     let port = cluster.ports()[seat.index].clone();
+    let busy_poll = cluster.settings().busy_poll;
     let life = async {
         let shard = Shard::open(cluster, seat, roots, &io).await?;
         started();
@@ -104,7 +106,7 @@ pub(crate) async fn run(
         shard.cluster.leave_report(shard.report(0));
         outcome
     };
-    let outcome = AssertUnwindSafe(rounds::drive(&port, &io, life)).catch_unwind().await;
+    let outcome = AssertUnwindSafe(rounds::drive(&port, &io, busy_poll, life)).catch_unwind().await;
     let outcome = outcome.unwrap_or_else(|_| Err(shard_panicked()));
     port.bury(outcome.as_ref().err().cloned());
     let drained = poll_fn(|cx| match io.drive(cx) {

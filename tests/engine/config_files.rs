@@ -17,6 +17,7 @@ fn every_key_sets_what_its_method_sets() {
         persistent = "1.5s"
         create_if_missing = false
         lock_timeout = "2m"
+        busy_poll = "200us"
         shards = 2
         pinning = [4, 9]
         memory = "64M"
@@ -34,6 +35,7 @@ fn every_key_sets_what_its_method_sets() {
         .persistent(SyncMode::Interval(Duration::from_millis(1500)))
         .create_if_missing(false)
         .lock_timeout(Duration::from_secs(120))
+        .busy_poll(Duration::from_micros(200))
         .shards(2)
         .pinning(Pinning::Cpus(vec![4, 9]))
         .memory(64 << 20)

@@ -47,6 +47,29 @@ fn the_stats_say_which_io_path_was_chosen() {
     assert_eq!((stats.io == IoPath::Uring, stats.io_fallback.is_none()), (has_uring, has_uring));
 }
 
+#[test]
+fn only_small_synced_puts_have_their_space_written_twice() {
+    let times_written = |sync, size: usize| {
+        let sandbox = Sandbox::new();
+        let engine = open(sandbox.scratch().persistent(sync).shards(1));
+        for number in 0..100 {
+            put_blocks(&engine, number..number + 1, size, DiskOnly);
+            engine.flush().unwrap();
+        }
+        assert_blocks(&engine, 0..100, size);
+        // A commit has two pages of headers.
+        let written = engine.stats().unwrap().dirs[0].usage.written_bytes;
+        (written as f64 / (100 * (size + 8 * KIB)) as f64).round() as u32
+    };
+    let filesystem = rustix::fs::statfs(Sandbox::new().path()).unwrap().f_type;
+    let is_blanked = [libc::EXT4_SUPER_MAGIC, libc::XFS_SUPER_MAGIC]
+        .map(|magic| magic as rustix::fs::FsWord)
+        .contains(&filesystem);
+    assert_eq!(times_written(SyncMode::Always, 4 * KIB), if is_blanked { 2 } else { 1 });
+    assert_eq!(times_written(SyncMode::Always, 300 * KIB), 1);
+    assert_eq!(times_written(SyncMode::OnFlush, 4 * KIB), 1);
+}
+
 fn bytes_read_by(engine: &Engine, read: impl FnOnce()) -> usize {
     let so_far = || engine.stats().unwrap().dirs[0].usage.read_bytes as usize;
     let before = so_far();

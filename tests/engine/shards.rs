@@ -215,6 +215,19 @@ fn disk_io_and_timers_go_on_while_a_shard_is_flooded() {
 }
 
 #[test]
+fn a_polling_shard_serves_disk_io_and_timers_and_stops() {
+    for io in BACK_ENDS {
+        for window in [Duration::from_micros(20), Duration::from_secs(1)] {
+            let sandbox = Sandbox::new();
+            let engine = open(sandbox.persistent().shards(1).io(io).busy_poll(window));
+            assert_disk_io_completes(&engine);
+            spawn_on(&engine, 0, || tokio::time::sleep(Duration::from_millis(1))).wait().unwrap();
+            engine.stop().unwrap();
+        }
+    }
+}
+
+#[test]
 fn a_full_queue_refuses_try_put_and_drops_nothing() {
     let sandbox = Sandbox::new();
     let engine = open(sandbox.scratch().shards(1));

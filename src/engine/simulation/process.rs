@@ -81,8 +81,11 @@ impl Process {
         let host = Host { cpus: Vec::new(), parallelism: 2, memory: 1 << 30, descriptors: 0 };
         let plan = Plan::new(config, &host).expect("the configuration is valid");
         plan.dirs.iter().for_each(|dir| machine.mount(dir));
-        let root =
-            |path: &std::path::PathBuf| Root { path: path.clone(), direct_io: plan.direct_io };
+        let root = |path: &std::path::PathBuf| Root {
+            path: path.clone(),
+            direct_io: plan.direct_io,
+            overwrites_in_place: true,
+        };
         let roots: Vec<_> = plan.dirs.iter().map(root).collect();
 
         let mut random = Rng::with_seed(seed);

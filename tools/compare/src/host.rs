@@ -81,8 +81,7 @@ pub fn describe(dir: &Path) -> String {
         kib_field("/proc/meminfo", "MemTotal").unwrap_or(f64::NAN) / f64::from(1 << 20),
         rustix::system::uname().release().to_string_lossy(),
         huge_pages.unwrap_or_else(unknown),
-        output(Command::new("findmnt").args(["-nrfo", "FSTYPE,SOURCE", "-T"]).arg(dir))
-            .replacen(' ', " on ", 1),
+        output(Command::new("findmnt").args(["-nrfo", "FSTYPE", "-T"]).arg(dir)),
         ["blockyard", "foyer", "fjall", "quick_cache", "moka"].map(locked).join(", "),
         output(Command::new("fio").arg("--version")).replace('-', " "),
         output(Command::new("pkg-config").args(["--modversion", "rocksdb"])),

@@ -43,6 +43,7 @@ pub enum Contender {
     ShardLocal,
     Blocking,
     Buffered,
+    Polling,
     OneShard,
     #[value(name = "fio-1")]
     Fio1,
@@ -125,7 +126,7 @@ impl Row {
             Self::Put4k | Self::Put64k => {
                 [&ours, Contender::FIO_DEPTHS, &[FioSameSize], Contender::DISK_PEERS].concat()
             }
-            Self::GetOne => [&ours[..], &[Fio1], Contender::DISK_PEERS].concat(),
+            Self::GetOne => [&ours[..], &[Polling, Fio1], Contender::DISK_PEERS].concat(),
             // foyer cannot sync.
             Self::Durable => [&ours[..], &[Fio1, Fjall, Rocksdb, Files]].concat(),
             Self::Hit1 | Self::Hit2 => vec![Blockyard, QuickCache, FoyerMemory, Moka],
@@ -159,6 +160,7 @@ impl Contender {
             Self::ShardLocal => "blockyard (shard-local)",
             Self::Blocking => "blockyard (blocking I/O)",
             Self::Buffered => "blockyard (page cache)",
+            Self::Polling => "blockyard (`busy_poll` of 200 µs)",
             Self::OneShard => "one shard",
             Self::Fio1 => "fio (depth 1)",
             Self::Fio16 => "fio (depth 16)",

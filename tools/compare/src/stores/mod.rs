@@ -102,7 +102,7 @@ pub async fn run(trial: &Trial) -> Result<Vec<Figure>> {
     use Contender::*;
     let (contender, setup) = (trial.contender, workloads::setup(trial));
     match contender {
-        Blockyard | ShardLocal | Blocking | Buffered | OneShard => {
+        Blockyard | ShardLocal | Blocking | Buffered | Polling | OneShard => {
             measure(trial, blockyard::Blockyard::open(setup, contender).await?).await
         }
         FoyerUring | FoyerPsync => {
