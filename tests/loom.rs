@@ -9,6 +9,8 @@ mod gate;
 mod hit_index;
 #[path = "../src/shard/inbox.rs"]
 mod inbox;
+#[path = "../src/memory/prefetch.rs"]
+mod prefetch;
 
 /// loom's stand-ins for `src/sync.rs`.
 mod sync {
@@ -159,6 +161,10 @@ impl Named for Version {
 
     fn hash(&self) -> u64 {
         HASH
+    }
+
+    fn contents_address(&self) -> usize {
+        0
     }
 }
 

@@ -220,6 +220,10 @@ impl Named for Entry {
     fn hash(&self) -> u64 {
         self.hash
     }
+
+    fn contents_address(&self) -> usize {
+        self.piece(0).map_or(0, |piece| piece.as_ptr().addr())
+    }
 }
 
 /// Granted memory that is not a block yet. It can be filled on any thread, grown, and committed.

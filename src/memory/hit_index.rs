@@ -7,6 +7,7 @@ use std::sync::PoisonError;
 
 use hashbrown::HashTable;
 
+use super::prefetch::prefetch;
 use crate::sync::{Arc, AtomicU32, Ordering, RwLock};
 
 /// The references to an entry that nobody is reading: this index's and its owner's.
@@ -19,6 +20,14 @@ pub(crate) trait Named {
     fn name(&self) -> &str;
     /// The keyed hash of the name.
     fn hash(&self) -> u64;
+    /// The address that a reader will want first.
+    fn contents_address(&self) -> usize;
+}
+
+struct Slot<T> {
+    entry: Arc<T>,
+    /// Kept here so that the entry and its contents can be fetched into the cache side by side.
+    contents_address: usize,
 }
 
 pub(crate) struct HitIndex<T> {
@@ -27,7 +36,7 @@ pub(crate) struct HitIndex<T> {
 
 #[repr(align(64))]
 struct Stripe<T> {
-    table: RwLock<HashTable<Arc<T>>>,
+    table: RwLock<HashTable<Slot<T>>>,
     /// Puts that were accepted without waiting, and that the table does not show yet.
     unsettled: AtomicU32,
 }
@@ -47,7 +56,11 @@ impl<T: Named> HitIndex<T> {
     #[inline]
     pub fn inspect<R>(&self, hash: u64, name: &str, look: impl FnOnce(&Arc<T>) -> R) -> Option<R> {
         let table = self.stripe(hash).table.read().unwrap_or_else(PoisonError::into_inner);
-        table.find(hash, |entry| entry.name() == name).map(look)
+        let is_named = |slot: &Slot<T>| {
+            prefetch(slot.contents_address);
+            slot.entry.name() == name
+        };
+        table.find(hash, is_named).map(|slot| look(&slot.entry))
     }
 
     /// Finds an entry, and pins it if it is `wanted`.
@@ -60,10 +73,11 @@ impl<T: Named> HitIndex<T> {
     pub fn insert(&self, entry: Arc<T>) -> Option<Arc<T>> {
         let hash = entry.hash();
         let mut table = self.stripe(hash).table.write().unwrap_or_else(PoisonError::into_inner);
-        if let Some(old) = table.find_mut(hash, |old| old.name() == entry.name()) {
-            return Some(std::mem::replace(old, entry));
+        let new = Slot { contents_address: entry.contents_address(), entry };
+        if let Some(old) = table.find_mut(hash, |old| old.entry.name() == new.entry.name()) {
+            return Some(std::mem::replace(old, new).entry);
         }
-        table.insert_unique(hash, entry, |entry| entry.hash());
+        table.insert_unique(hash, new, |slot| slot.entry.hash());
         None
     }
 
@@ -74,11 +88,11 @@ impl<T: Named> HitIndex<T> {
         if evicting && is_pinned(entry) {
             return false;
         }
-        let found = table.find_entry(hash, |other| Arc::ptr_eq(other, entry));
+        let found = table.find_entry(hash, |slot| Arc::ptr_eq(&slot.entry, entry));
         let was_present = found.map(|found| found.remove()).is_ok();
         let room = SMALL_TABLE.max(2 * table.len());
         if table.num_buckets() > 4 * room {
-            table.shrink_to(room, |entry| entry.hash());
+            table.shrink_to(room, |slot| slot.entry.hash());
         }
         was_present
     }

@@ -5,6 +5,7 @@ mod heap;
 mod hit_counts;
 mod hit_index;
 mod ledger;
+mod prefetch;
 mod stamp;
 mod values;
 
