@@ -18,7 +18,7 @@ use super::segment::{Phase, Segment, SegmentFile};
 use super::site::Site;
 use super::space::Right;
 use crate::Result;
-use crate::io::{File, OpenMode, Written};
+use crate::io::{File, Written};
 use crate::stats::DiskUsage;
 
 /// Appends wait while this much is on its way to the device.
@@ -390,8 +390,7 @@ impl Lane {
         let folder = site.store.segments_folder(self.dir);
         let new = Arc::new(SegmentFile::new(name, self.dir, &site.store, placement));
 
-        let file =
-            site.io.open(&new.path, OpenMode { create: true, ..site.store.mode(self.dir) }).await?;
+        let file = site.create_segment(&new, right).await?;
         let last = self.state.borrow().appender.as_ref().map_or(0, Appender::used);
         let usual = FIRST_SEGMENT_BYTES.max(4 * last).min(site.settings.segment_size);
         let prepare = async {

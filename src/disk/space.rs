@@ -22,6 +22,9 @@ use crate::{Error, ErrorKind, Result};
 /// The least that is drawn from the reserve at once. A smaller segment would be mostly headers.
 const LEAST_DRAW_BYTES: u64 = 64 << 10;
 
+/// What a folder may need for one more name: on ext4, an index and two blocks of entries.
+const FOLDER_GROWTH_BYTES: u64 = 4 * PAGE as u64;
+
 /// Tombstones for tiny blocks all over the store take this much per segment before any segment holds
 /// enough garbage to compact.
 const TOMBSTONE_BYTES_PER_SEGMENT: u64 = 2 * PAGE as u64;
@@ -102,6 +105,15 @@ impl Reserve {
         match self.for_compaction(segment_len) {
             0 => 0,
             for_compaction => for_compaction + 2 * LEAST_DRAW_BYTES + for_tombstones,
+        }
+    }
+
+    /// How much of it `right` may take.
+    fn available(&self, right: Right) -> u64 {
+        match right {
+            Right::Usual | Right::Scraps => 0,
+            Right::Removal => self.held.bytes().saturating_sub(self.for_compaction(0)),
+            Right::Relief(_) => self.held.bytes(),
         }
     }
 
@@ -219,6 +231,24 @@ impl Site {
         self.extend(file, allotment, before).await
     }
 
+    /// Creates a segment's empty file. If there is no space even for its name, the reserve gives some.
+    pub async fn create_segment(&self, segment: &SegmentFile, right: Right) -> Result<File> {
+        let mode = OpenMode { create: true, ..self.store.mode(segment.dir) };
+        let full = match self.io.open(&segment.path, mode).await {
+            Err(error) if error.kind() == ErrorKind::DiskFull => error,
+            outcome => return outcome,
+        };
+        let reserve = &self.store.space.reserves[segment.dir];
+        let _turn = reserve.turn.write().await;
+        if reserve.available(right) < FOLDER_GROWTH_BYTES {
+            return Err(full);
+        }
+        let rest = reserve.held.bytes() - FOLDER_GROWTH_BYTES;
+        self.io.set_len(&reserve.open(&self.io).await?, rest).await?;
+        reserve.held.set(rest);
+        self.io.open(&segment.path, mode).await
+    }
+
     /// Preallocates a new segment of up to the last of `lens`, and says whether the reserve paid.
     pub async fn allocate_segment(
         &self,
@@ -307,16 +337,15 @@ impl Site {
     ) -> Result<bool> {
         let (dir, allotment) = (segment.dir, &segment.allotment);
         let reserve = &self.store.space.reserves[dir];
-        let (wanted, floor) = match right {
+        let most = match right {
             Right::Usual | Right::Scraps => return Ok(false),
-            Right::Removal => (0, reserve.for_compaction(0)),
-            Right::Relief(victim_len) => (victim_len, 0),
+            Right::Removal => LEAST_DRAW_BYTES,
+            Right::Relief(victim_len) => victim_len.max(LEAST_DRAW_BYTES),
         };
-        let most = wanted.max(LEAST_DRAW_BYTES);
         self.top_up_reserve(dir).await?;
         let _turn = reserve.turn.write().await;
         let held = reserve.held.bytes();
-        let len = most.max(least).min(held.saturating_sub(floor)) / PAGE as u64 * PAGE as u64;
+        let mut len = most.max(least).min(reserve.available(right)) / PAGE as u64 * PAGE as u64;
         if len < least {
             return Ok(false);
         }
@@ -324,7 +353,16 @@ impl Site {
         // In one step, so that the quota is neither overdrawn nor free for another to take.
         reserve.held.bytes.fetch_sub(len, Relaxed);
         allotment.bytes.fetch_add(len, Relaxed);
-        self.extend(file, allotment, 0).await.map(|()| true)
+        // The filesystem may keep some of what was given up, for the new file's map of extents.
+        while let Err(error) = self.io.allocate(file, len).await {
+            self.io.set_len(file, 0).await?;
+            if error.kind() != ErrorKind::DiskFull || len == least {
+                return Err(error);
+            }
+            len = ((len - len / 32 - 1) / PAGE as u64 * PAGE as u64).max(least);
+            allotment.set(len);
+        }
+        Ok(true)
     }
 
     /// Brings `file` to the length that has been allotted, or else both back to `before`.

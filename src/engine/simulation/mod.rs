@@ -7,6 +7,7 @@
 mod cases;
 mod eviction;
 mod expiry;
+mod full_disk;
 mod history;
 mod model;
 pub(crate) mod process;

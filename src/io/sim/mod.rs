@@ -74,6 +74,7 @@ struct State {
     random: Rng,
     policy: Policy,
     capacity: u64,
+    names_need_space: bool,
     /// Files, and the offset in each of a sector that cannot be read.
     bad_sectors: Vec<(PathBuf, u64)>,
     in_flight: Vec<Submitted>,
@@ -119,6 +120,7 @@ impl Machine {
             random,
             policy: Box::new(|_, _| false),
             capacity: u64::MAX,
+            names_need_space: false,
             bad_sectors: Vec::new(),
             in_flight: Vec::new(),
             now: 0,
@@ -153,6 +155,11 @@ impl Machine {
     /// Gives all directories together this much space.
     pub fn limit(&self, capacity: u64) {
         self.0.borrow_mut().capacity = capacity;
+    }
+
+    /// Refuses new files while nothing is free, as a filesystem does whose folders are full.
+    pub fn fill_folders(&self) {
+        self.0.borrow_mut().names_need_space = true;
     }
 
     /// Prints each operation from now on.
@@ -299,7 +306,12 @@ impl Backend for Simulated {
 
 impl State {
     fn overflows(&self, op: &Op) -> bool {
-        let growth = fault::growth(op, &self.tree);
+        let growth = match op {
+            Op::Open { .. } => {
+                u64::from(self.names_need_space && Fault::NoSpace.can_strike(op, &self.tree))
+            }
+            _ => fault::growth(op, &self.tree),
+        };
         growth > 0 && growth > self.free_bytes()
     }
 
