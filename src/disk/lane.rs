@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 
 use futures_util::FutureExt;
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::{Mutex, MutexGuard, Notify};
 
 use super::Durability;
 use super::appender::{Appender, Lack, Pages, page_at, segment_len_for};
@@ -118,8 +118,7 @@ impl Lane {
                     self.state.borrow_mut().borrowed = None;
                 }
                 Lack::Nothing if !must_repay => return Ok(()),
-                _ if turn.is_none() => turn = Some(self.room_turn.lock().await),
-                _ if self.is_blanking() => self.progress.notified().await,
+                _ if turn.is_none() => turn = Some(self.take_room_turn().await),
                 _ if held_bytes >= WRITE_BEHIND_BYTES => self.progress.notified().await,
                 Lack::Segment if sealing >= MAX_SEALING => self.progress.notified().await,
                 Lack::Segment => {
@@ -211,10 +210,7 @@ impl Lane {
 
     /// Seals the open segment. The next append starts another.
     pub async fn seal(&self) -> Result<()> {
-        let turn = self.room_turn.lock().await;
-        while self.is_blanking() {
-            self.progress.notified().await;
-        }
+        let turn = self.take_room_turn().await;
         self.retire_segment()?;
         drop(turn);
         self.wait_for_seals().await;
@@ -326,7 +322,7 @@ impl Lane {
     fn blank_ahead(&self, batch_len: u64) {
         let pays = self.site.settings.durability == Durability::Always
             && self.site.store.roots[self.dir].overwrites_in_place;
-        // No batch is open, so any further write needs this turn, and its holder checks `is_blanking`.
+        // No batch is open, so any further write needs this turn.
         if !pays || self.room_turn.try_lock().is_err() {
             return;
         }
@@ -339,13 +335,17 @@ impl Lane {
     }
 
     /// Writes complete in any order, so zeros that are on their way could overwrite a later one.
-    fn is_blanking(&self) -> bool {
-        let state = self.state.borrow();
-        state.landed < state.blanking
+    async fn take_room_turn(&self) -> MutexGuard<'_, ()> {
+        let turn = self.room_turn.lock().await;
+        while self.state.borrow().is_blanking() {
+            self.progress.notified().await;
+        }
+        turn
     }
 
     fn send(&self, pages: Pages) -> Tail {
         let mut state = self.state.borrow_mut();
+        debug_assert!(!state.is_blanking(), "this write could be overwritten with zeros");
         let (len, appender) = (pages.bytes.len() as u64, state.appender());
         let tail = Tail {
             segment: appender.segment.clone(),
@@ -414,6 +414,10 @@ impl Lane {
 }
 
 impl State {
+    fn is_blanking(&self) -> bool {
+        self.landed < self.blanking
+    }
+
     fn appender(&mut self) -> &mut Appender {
         self.appender.as_mut().expect("only an open segment is appended to")
     }

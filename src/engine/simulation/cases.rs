@@ -4,6 +4,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use futures_lite::future::zip;
 use futures_util::future::join_all;
 
 use super::process::Process;
@@ -545,4 +546,28 @@ fn an_unreadable_index_does_not_revive_a_torn_put() {
     let mut process = Process::start(&spoilt, persistent(), 1);
     let opened = process.opened();
     assert_eq!(process.finish(async |_| opened.await).unwrap_err().kind(), ErrorKind::Io);
+}
+
+#[test]
+fn zeros_written_ahead_never_land_on_a_later_write() {
+    let config = persistent().segment_size(4 << 20);
+    let large = || (0..3).map(|number| (number.to_string(), vec![7; 600_000]));
+    for seed in 0..12 {
+        let machine = live(&Machine::new(seed), config.clone(), async |engine| {
+            for _ in 0..3 {
+                // The read delays the large puts until the small one's commit is under way.
+                let late = async {
+                    get(engine, "0").await.unwrap();
+                    engine.put_many(large(), DiskOnly).await
+                };
+                let (small, late) = zip(engine.put("small", "bytes", DiskOnly), late).await;
+                late.into_iter().chain([small]).for_each(Result::unwrap);
+            }
+        });
+        live(&machine, config.clone(), async |engine| {
+            for (id, bytes) in large() {
+                assert!(get(engine, &id).await == holds(bytes));
+            }
+        });
+    }
 }

@@ -28,7 +28,8 @@ async fn put_among_shuffle_blocks(engine: &Engine) {
 #[test]
 fn no_crash_brings_back_what_an_evicted_block_replaced_nor_one_that_was_then_removed() {
     let modes = [SyncMode::Always, SyncMode::OnFlush];
-    for (sync, size) in modes.into_iter().flat_map(|it| [(it, 28_000), (it, 100_000)]) {
+    let sizes = [28_000, 60_000, 100_000, 200_000];
+    for (sync, size) in modes.into_iter().flat_map(|mode| sizes.map(|size| (mode, size))) {
         let config = cache().persistent(sync);
         let machine = live(&Machine::new(1), config.clone(), put_among_shuffle_blocks);
         let machine = live(&machine, config.clone(), async |engine| {
@@ -45,6 +46,8 @@ fn no_crash_brings_back_what_an_evicted_block_replaced_nor_one_that_was_then_rem
             // It acts the moment that the eviction shows, before any put has synced it by the way.
             let remover = async {
                 while engine.contains("block").await.unwrap() {}
+                // A remove would find nothing and return at once.
+                is_removed.set(sync == SyncMode::Always);
                 assert!(!engine.remove("block").await.unwrap());
                 if sync != SyncMode::Always {
                     engine.flush().await.unwrap();

@@ -74,7 +74,7 @@ struct State {
     random: Rng,
     policy: Policy,
     capacity: u64,
-    names_need_space: bool,
+    charges_for_metadata: bool,
     /// Files, and the offset in each of a sector that cannot be read.
     bad_sectors: Vec<(PathBuf, u64)>,
     in_flight: Vec<Submitted>,
@@ -120,7 +120,7 @@ impl Machine {
             random,
             policy: Box::new(|_, _| false),
             capacity: u64::MAX,
-            names_need_space: false,
+            charges_for_metadata: false,
             bad_sectors: Vec::new(),
             in_flight: Vec::new(),
             now: 0,
@@ -157,9 +157,9 @@ impl Machine {
         self.0.borrow_mut().capacity = capacity;
     }
 
-    /// Refuses new files while nothing is free, as a filesystem does whose folders are full.
-    pub fn fill_folders(&self) {
-        self.0.borrow_mut().names_need_space = true;
+    /// Needs a free page to name a new file, and another to map the first space that it reserves.
+    pub fn charge_for_metadata(&self) {
+        self.0.borrow_mut().charges_for_metadata = true;
     }
 
     /// Prints each operation from now on.
@@ -306,12 +306,13 @@ impl Backend for Simulated {
 
 impl State {
     fn overflows(&self, op: &Op) -> bool {
-        let growth = match op {
-            Op::Open { .. } => {
-                u64::from(self.names_need_space && Fault::NoSpace.can_strike(op, &self.tree))
-            }
-            _ => fault::growth(op, &self.tree),
+        let needs_metadata = match op {
+            Op::Open { .. } => Fault::NoSpace.can_strike(op, &self.tree),
+            Op::Allocate { file, .. } => self.tree.len(inode(file)) == 0,
+            _ => false,
         };
+        let metadata = if self.charges_for_metadata && needs_metadata { PAGE as u64 } else { 0 };
+        let growth = fault::growth(op, &self.tree) + metadata;
         growth > 0 && growth > self.free_bytes()
     }
 
