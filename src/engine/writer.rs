@@ -122,10 +122,9 @@ impl BlockWriter {
         self.options.metadata = metadata;
     }
 
-    /// For a block that has already failed to fit in memory: a large one goes straight to a file.
-    pub(crate) fn bypassing_memory(mut self) -> Self {
-        self.bypasses_memory = true;
-        self
+    /// For a block that memory has no room for: if it outgrows the buffer, it goes straight to a file.
+    pub(crate) fn bypass_memory(&mut self, bypasses: bool) {
+        self.bypasses_memory = bypasses;
     }
 
     /// Makes every later call fail with `error`, because the block would have a gap.

@@ -68,8 +68,8 @@ impl Engine {
         let Some(unroll) = Unroll::begin(self, None, id, options.clone(), mode).await? else {
             return Ok(PutOutcome::AlreadyPresent);
         };
-        let (values, mut writer) =
-            (values.into_iter(), self.writer(id, options)?.bypassing_memory());
+        let (values, mut writer) = (values.into_iter(), self.writer(id, options)?);
+        writer.bypass_memory(true);
         let unstored = |form| Ok(PutOutcome::NoRoom(Unstored(Box::new(form))));
 
         if !self.cluster().settings().starts_in_memory(level) {

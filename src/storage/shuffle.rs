@@ -16,10 +16,16 @@ use crate::{
 /// The most reduce partitions that Spark's serialized shuffle allows.
 const MAX_PARTITIONS: usize = 1 << 24;
 
+/// An output above this fraction of the budget would soon be evicted, and so be copied twice.
+const MEMORY_FRACTION: u64 = 4;
+
 /// Starts the block's metadata. The digit is the layout's version.
 const MAGIC: &[u8] = b"BYmap1";
 
 /// Writes one map task's partitions, in ascending order. Dropping it leaves nothing.
+///
+/// At [`MemoryAndDisk`](StorageLevel::MemoryAndDisk), an output that is too large to pack goes straight
+/// to disk if its first partitions promise more than a quarter of the memory budget.
 ///
 /// ```
 /// # use blockyard::{Config, Engine, StorageLevel};
@@ -42,6 +48,7 @@ pub struct MapOutputWriter {
     id: BlockId,
     writer: BlockWriter,
     partitions: u32,
+    most_in_memory: u64,
     /// Where each partition that is complete ends.
     ends: Vec<u64>,
 }
@@ -68,7 +75,18 @@ impl Engine {
         let id = output_id(shuffle, map)?;
         check_count(&id, partitions as usize)?;
         let writer = self.writer(&id, level)?;
-        Ok(MapOutputWriter { engine: self.clone(), id, writer, partitions, ends: Vec::new() })
+        let most_in_memory = match level.uses_disk() {
+            true => self.cluster().settings().memory_budget / MEMORY_FRACTION,
+            false => u64::MAX,
+        };
+        Ok(MapOutputWriter {
+            engine: self.clone(),
+            id,
+            writer,
+            partitions,
+            most_in_memory,
+            ends: Vec::new(),
+        })
     }
 
     /// Makes a file of partitions end to end, with these `lengths`, a map task's output on disk,
@@ -126,12 +144,15 @@ impl MapOutputWriter {
             return Err(Error::invalid_input(message).during("put", &self.id));
         }
         self.ends.resize(partition as usize, self.writer.size());
+        let mean = (self.writer.size() + bytes.len() as u64) / (u64::from(partition) + 1);
+        self.writer
+            .bypass_memory(mean.saturating_mul(self.partitions.into()) > self.most_in_memory);
         self.writer.write_all(bytes).await
     }
 
     /// Commits the output, unless another attempt has, and returns the one that won.
     pub async fn commit(self) -> Result<MapOutput> {
-        let Self { engine, id, mut writer, partitions, mut ends } = self;
+        let Self { engine, id, mut writer, partitions, mut ends, .. } = self;
         ends.resize(partitions as usize, writer.size());
         let output = MapOutput::attempt(engine, id, ends.into());
         writer.write_all(&output.table()).await?;

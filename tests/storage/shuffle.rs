@@ -48,6 +48,24 @@ async fn every_run_of_partitions_reads_back() {
 }
 
 #[tokio::test]
+async fn an_output_that_would_crowd_memory_goes_straight_to_disk_if_its_level_allows() {
+    let sandbox = Sandbox::new();
+    let engine = open(sandbox.scratch().memory(32 << 20)).await;
+    let cases = [
+        (StorageLevel::MemoryAndDisk, 6, true),
+        (StorageLevel::MemoryAndDisk, 10, false),
+        (StorageLevel::MemoryOnly, 10, true),
+    ];
+    for (level, partitions, is_in_memory) in cases {
+        let output = attempt(&engine, 0, level, &vec![MIB; partitions]).await;
+        let shards = engine.stats().await.unwrap().shards;
+        assert_eq!(shards.iter().any(|shard| shard.memory_bytes > 0), is_in_memory);
+        assert!(output.read(5..6).await.unwrap() == payload(5, MIB)[..]);
+        engine.remove_shuffle(1).await.unwrap();
+    }
+}
+
+#[tokio::test]
 async fn the_first_attempt_wins_whole_and_its_offsets_never_read_another() {
     let sandbox = Sandbox::new();
     let (engine, level) = (open(sandbox.scratch()).await, StorageLevel::DiskOnly);
