@@ -38,6 +38,10 @@ impl DiskStore {
 
     /// The block that expires first, if it has by `now`.
     pub fn first_expired(&self, now: u64) -> Option<(BlockId, Serial)> {
+        // Until every shard has counted its files, a tombstone could take room that is not there.
+        if !self.site.store.is_counted() {
+            return None;
+        }
         let &(_, position) = self.expiries.borrow().by_time.first().filter(|it| it.0 <= now)?;
         let index = self.index.borrow();
         let (key, location) = index.at(position);

@@ -288,8 +288,12 @@ impl Model {
         for finding in findings {
             let has_cause = match finding.kind {
                 FindingKind::TornTail => !self.follows_clean_stop || !self.damage.is_none(),
-                // A crash during open can tear a copy of a manifest.
-                FindingKind::DamagedCopy => self.unchecked_lives > 1 || !self.damage.is_none(),
+                // A crash during open can tear a copy of a manifest, and a read can fail on an index.
+                FindingKind::DamagedCopy => {
+                    self.unchecked_lives > 1
+                        || !self.damage.is_none()
+                        || self.any_struck(&[Fault::ReadError])
+                }
                 FindingKind::LostRecords | FindingKind::LostDirectory => self.damage.misdirected,
             };
             assert!(has_cause, "{finding:?} has no cause");

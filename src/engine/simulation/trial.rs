@@ -174,8 +174,11 @@ impl Trial<'_> {
         }
         let config = self.scenario.config(&self.layout);
         let mut process = Process::start(&self.machine, config, self.random.borrow_mut().u64(..));
-        // A store that opens above its quota must not grow.
-        let most = self.scenario.quota(&self.layout).map(|quota| quota.max(self.used_bytes()));
+        // A store that opens above its quota may grow only by a small segment of removals.
+        let most = self.scenario.quota(&self.layout).map(|quota| match self.used_bytes() {
+            used if used > quota => used + (64 << 10),
+            _ => quota,
+        });
         // A cache may overdraw it to evict, until a changed layout has its reserves.
         let most = most.filter(|_| !self.scenario.is_cache || self.scenario.restlessness == 0.0);
         let (mut steps, mut forks, is_serving) = (0, 0, Cell::new(false));
