@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ops::ControlFlow;
+use std::path::Path;
 use std::time::Duration;
 
 use super::cases::{crashes_throughout, get, holds, live, open, persistent, scratch};
@@ -193,4 +194,31 @@ fn no_crash_brings_back_what_an_expired_block_replaced() {
         }
         assert!(is_gone.get(), "the expired record and its tombstone were compacted");
     }
+}
+
+/// Until then the quota seems to have the room that the other shard's files take.
+#[test]
+fn nothing_is_reclaimed_while_another_shard_is_still_recovering() {
+    let (machine, config) = (Machine::new(1), persistent().shards(2));
+    let machine = live(&machine, config.clone(), async |engine| {
+        let ids_on = |shard| {
+            let ids = (0..).map(|number: u32| number.to_string());
+            ids.filter(move |id| engine.cluster().shard_of(id) == shard)
+        };
+        engine.put(ids_on(0).next().unwrap(), "brief", for_an_hour(DiskOnly)).await.unwrap();
+        for id in ids_on(1).take(100) {
+            engine.put(id, vec![1; 40_000], DiskOnly).await.unwrap();
+        }
+    });
+    machine.skip(HOUR);
+    let (mut process, mut steps) = (Process::start(&machine, config, 1), 0);
+    let (opened, clock) = (process.opened(), process.clock.clone());
+    let outcome = process.run(opened, &mut |_| {
+        clock.advance(Duration::from_secs(1));
+        steps += 1;
+        if steps < 200 { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    });
+    assert!(outcome.is_break(), "the second shard is still recovering");
+    let is_new = |path: &Path| path.to_string_lossy().contains("segments/00000002-");
+    assert!(!machine.files().iter().any(|(path, _)| is_new(path)));
 }
