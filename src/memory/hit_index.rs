@@ -56,17 +56,19 @@ impl<T: Named> HitIndex<T> {
     #[inline]
     pub fn inspect<R>(&self, hash: u64, name: &str, look: impl FnOnce(&Arc<T>) -> R) -> Option<R> {
         let table = self.stripe(hash).table.read().unwrap_or_else(PoisonError::into_inner);
-        let is_named = |slot: &Slot<T>| {
-            prefetch(slot.contents_address);
-            slot.entry.name() == name
-        };
-        table.find(hash, is_named).map(|slot| look(&slot.entry))
+        table.find(hash, |slot| slot.entry.name() == name).map(|slot| look(&slot.entry))
     }
 
     /// Finds an entry, and pins it if it is `wanted`.
     #[inline]
     pub fn pin_if(&self, hash: u64, name: &str, wanted: impl FnOnce(&T) -> bool) -> Option<Arc<T>> {
-        self.inspect(hash, name, |entry| wanted(entry).then(|| entry.clone()))?
+        let table = self.stripe(hash).table.read().unwrap_or_else(PoisonError::into_inner);
+        let is_named = |slot: &Slot<T>| {
+            prefetch(slot.contents_address);
+            slot.entry.name() == name
+        };
+        let entry = &table.find(hash, is_named)?.entry;
+        wanted(entry).then(|| entry.clone())
     }
 
     /// Adds `entry`, and returns the one with its name that it replaced.
