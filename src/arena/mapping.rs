@@ -10,7 +10,7 @@ use std::{io, slice};
 
 use crossbeam_queue::SegQueue;
 
-use super::{PAGE, checker};
+use super::{PAGE, checker, copy_uncached};
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -18,7 +18,6 @@ const HUGE_PAGE: usize = 2 << 20;
 const POPULATE_FROM_BYTES: usize = 128 << 10;
 
 /// A block this long would not stay in a core's own cache anyway.
-#[cfg(target_arch = "x86_64")]
 const UNCACHED_FROM_BYTES: usize = 512 << 10;
 
 /// A range of address space. It stays mapped until its arena and every piece are gone.
@@ -143,27 +142,13 @@ impl Piece {
         unsafe { libc::madvise(pages.as_mut_ptr().cast(), pages.len(), libc::MADV_POPULATE_WRITE) };
     }
 
-    /// Copies `bytes` to `offset`. A long run bypasses the cache: that spares reading each line
-    /// before it is overwritten, and the evicting of everything else.
+    /// Copies `bytes` to `offset`.
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         let target = &mut self[offset..][..bytes.len()];
-        #[cfg(target_arch = "x86_64")]
-        if bytes.len() >= UNCACHED_FROM_BYTES {
-            use std::arch::x86_64::{__m128i, _mm_loadu_si128, _mm_sfence, _mm_stream_si128};
-            // SAFETY: any bytes are a valid `__m128i`.
-            let (head, words, tail) = unsafe { target.align_to_mut::<__m128i>() };
-            let (first, rest) = bytes.split_at(head.len());
-            let (middle, last) = rest.split_at(size_of_val(words));
-            for (word, source) in words.iter_mut().zip(middle.as_chunks::<16>().0) {
-                // SAFETY: both name 16 bytes, `word` is aligned, and the fence comes before any use.
-                unsafe { _mm_stream_si128(word, _mm_loadu_si128(source.as_ptr().cast())) };
-            }
-            // SAFETY: every x86-64 CPU has SSE.
-            unsafe { _mm_sfence() };
-            head.copy_from_slice(first);
-            return tail.copy_from_slice(last);
+        match bytes.len() {
+            UNCACHED_FROM_BYTES.. => copy_uncached(target, bytes),
+            _ => target.copy_from_slice(bytes),
         }
-        target.copy_from_slice(bytes);
     }
 
     /// Shortens the piece, and gives back the whole pages that it no longer needs.

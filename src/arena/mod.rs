@@ -9,6 +9,7 @@ mod cells;
 mod checker;
 mod mapping;
 mod runs;
+mod uncached;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -22,6 +23,7 @@ use self::cells::{Cells, Class};
 pub(crate) use self::mapping::Piece;
 use self::mapping::Region;
 use self::runs::FreeRuns;
+pub(crate) use self::uncached::copy_uncached;
 
 /// The unit of allocation, of direct I/O and of the on-disk format.
 pub(crate) const PAGE: usize = 4096;
@@ -119,7 +121,14 @@ impl Arena {
 
     /// Makes the pieces that have been dropped, on any thread, free again.
     pub fn collect(&mut self) {
-        while let Some(range) = self.region.returned.pop() {
+        self.collect_down_to(0);
+    }
+
+    /// The same, in the order they were dropped, and only while more than `used_bytes` are in use.
+    pub fn collect_down_to(&mut self, used_bytes: usize) {
+        while self.used_bytes() > used_bytes
+            && let Some(range) = self.region.returned.pop()
+        {
             if Class::of(range.len()).is_none_or(|class| self.cells.free(class, range.start)) {
                 self.warm.insert(range.start / PAGE..range.end.div_ceil(PAGE));
             }

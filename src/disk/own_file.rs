@@ -10,7 +10,8 @@ use bytes::{Buf, Bytes};
 use tokio::sync::{Mutex, Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::descriptors::Descriptor;
-use super::format::{Serial, body, names};
+use super::format::body::{self, CHUNK};
+use super::format::{Serial, names};
 use super::placement::Slot;
 use super::site::Site;
 use super::space::Allotment;
@@ -191,8 +192,9 @@ impl FileWriter {
                 Some(partial) => partial,
                 None => (self.site.buffers.take(WRITE_BYTES)?, 0),
             };
-            let len = WRITE_BYTES.min(filled + data.remaining());
-            data.copy_to_slice(&mut buffer[filled..len]);
+            let len = (filled + 1).next_multiple_of(CHUNK).min(filled + data.remaining());
+            let begun = self.crcs.pop_if(|_| !filled.is_multiple_of(CHUNK)).unwrap_or(0);
+            self.crcs.push(body::fill_chunk(&mut buffer[filled..len], &mut data, begun));
             match len {
                 WRITE_BYTES => self.send(buffer, len).await?,
                 _ => self.partial = Some((buffer, len)),
@@ -297,7 +299,6 @@ impl FileWriter {
     }
 
     async fn send(&mut self, mut buffer: Piece, len: usize) -> Result<()> {
-        self.crcs.extend(body::chunk_crcs(&buffer[..len]));
         let padded = len.next_multiple_of(PAGE);
         buffer[len..padded].fill(0);
         self.land_until(WRITE_DEPTH - 1).await?;

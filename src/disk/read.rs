@@ -272,8 +272,11 @@ impl DiskStore {
             .read_room
             .acquire_many(wanted.end.div_ceil(PAGE).min(READ_AHEAD_PAGES) as u32)
             .await;
-        let (buffer, count) =
-            self.site.io.read(file, offset, self.site.buffers.take(wanted.end)?).await?;
+        let buffer = match self.site.store.roots[dir].direct_io {
+            true => self.site.buffers.take_rested(wanted.end)?,
+            false => self.site.buffers.take(wanted.end)?,
+        };
+        let (buffer, count) = self.site.io.read(file, offset, buffer).await?;
         self.site.count(dir, DiskUsage { read_bytes: count as u64, ..DiskUsage::default() });
         if count < wanted.end {
             return Err(Error::corrupt(

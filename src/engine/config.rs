@@ -27,6 +27,7 @@ pub struct Config {
     pub(super) shards: Option<usize>,
     pub(super) pinning: Pinning,
     pub(super) busy_poll: Duration,
+    pub(super) read_poll: Duration,
     pub(super) memory: Option<u64>,
     pub(super) io: IoMode,
     pub(super) direct_io: bool,
@@ -103,6 +104,7 @@ impl Default for Config {
             shards: None,
             pinning: Pinning::Auto,
             busy_poll: Duration::ZERO,
+            read_poll: Duration::from_micros(200),
             memory: None,
             io: IoMode::Auto,
             direct_io: true,
@@ -232,6 +234,16 @@ impl Config {
     /// their own and no cgroup quota.
     pub fn busy_poll(mut self, window: Duration) -> Self {
         self.busy_poll = window;
+        self
+    }
+
+    /// How long a shard stays awake for a read, when reads come one at a time and the device answers
+    /// that quickly. It can be up to a second, and the default is 200 µs.
+    ///
+    /// That saves each such read a wake-up, and spends the CPU that the shard would have slept
+    /// through. Zero turns it off.
+    pub fn read_poll(mut self, window: Duration) -> Self {
+        self.read_poll = window;
         self
     }
 

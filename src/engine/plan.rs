@@ -16,7 +16,7 @@ use crate::{Error, Result};
 const SEGMENTS_PER_QUOTA: u64 = 32;
 const MIN_QUOTA_BYTES_PER_LANE: u64 = 1 << 20;
 
-const MAX_BUSY_POLL: Duration = Duration::from_secs(1);
+const MAX_POLL: Duration = Duration::from_secs(1);
 
 pub(super) struct Plan {
     pub dirs: Vec<PathBuf>,
@@ -67,7 +67,8 @@ impl Plan {
         within("pack_below", config.pack_below, 0..=16 << 20)?;
         within("segment_size", config.segment_size, 64 << 10..=1 << 30)?;
         within("max_get_size", config.max_get_size, 1..=u64::MAX)?;
-        within("busy_poll", config.busy_poll, Duration::ZERO..=MAX_BUSY_POLL)?;
+        within("busy_poll", config.busy_poll, Duration::ZERO..=MAX_POLL)?;
+        within("read_poll", config.read_poll, Duration::ZERO..=MAX_POLL)?;
         // A shard writes to every directory that has one of its slots.
         let dirs = config.dirs.len();
         let lanes = (0..dirs * shards).map(|slot| (slot % dirs, slot % shards));
@@ -115,6 +116,7 @@ impl Plan {
                 memory_budget,
                 max_get_size: config.max_get_size,
                 busy_poll: config.busy_poll,
+                read_poll: config.read_poll,
                 disk,
             },
         })

@@ -43,6 +43,11 @@ impl Backend for Blocking {
         }
         Ok(())
     }
+
+    /// The pool's threads may be pinned to the shard's CPU.
+    fn reads_by_itself(&self) -> bool {
+        self.running.is_empty()
+    }
 }
 
 fn on_pool(ticket: usize, mut op: Op) -> JoinHandle<Completion> {

@@ -1,6 +1,6 @@
 //! Page-aligned buffers for direct I/O.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 
 use bytes::Bytes;
@@ -11,26 +11,50 @@ use crate::{Error, Result};
 /// A shard's pool. It takes memory only as far as it has ever been filled.
 const POOL_BYTES: usize = 32 << 20;
 
-pub(crate) struct Buffers(RefCell<Arena>);
+/// A device fills a buffer more slowly while a processor's cache still holds the last contents,
+/// which checking them has put there. Buffers therefore take turns, through this much of the pool.
+const ROTATION_BYTES: usize = 16 << 20;
+
+/// Smaller reads gain nothing from that, so they do not make the pool take the memory.
+const ROTATED_READ_BYTES: usize = 32 << 10;
+
+pub(crate) struct Buffers {
+    pool: RefCell<Arena>,
+    /// It grows with the reads that gain from it.
+    rotation_bytes: Cell<usize>,
+}
 
 impl Buffers {
     pub fn new() -> Result<Self> {
-        Arena::fixed(POOL_BYTES).map(|arena| Self(RefCell::new(arena))).map_err(no_memory)
+        let pool = Arena::fixed(POOL_BYTES).map_err(no_memory)?;
+        Ok(Self { pool: pool.into(), rotation_bytes: 0.into() })
     }
 
     /// A buffer of at least `len` bytes, in whole pages, with arbitrary contents. It never waits: if
     /// the pool has no room, the buffer is mapped by itself.
     pub fn take(&self, len: usize) -> Result<Piece> {
         let len = len.max(1).next_multiple_of(PAGE);
-        let mut pool = self.0.borrow_mut();
-        pool.collect();
-        pool.allocate_contiguous(len).map_or_else(|| Piece::standalone(len).map_err(no_memory), Ok)
+        let mut pool = self.pool.borrow_mut();
+        pool.collect_down_to(self.rotation_bytes.get().saturating_sub(len));
+        let buffer = pool.allocate_contiguous(len).or_else(|| {
+            pool.collect();
+            pool.allocate_contiguous(len)
+        });
+        buffer.map_or_else(|| Piece::standalone(len).map_err(no_memory), Ok)
+    }
+
+    /// The same, for a direct read: one that has not been used for a while.
+    pub fn take_rested(&self, len: usize) -> Result<Piece> {
+        if len >= ROTATED_READ_BYTES {
+            self.rotation_bytes.update(|bytes| (bytes + len).min(ROTATION_BYTES));
+        }
+        self.take(len)
     }
 
     /// Hands part of a buffer to a caller, who may keep it for long. It is copied if it would hold
     /// far more than it shows, or if callers already hold so much that I/O would run short.
     pub fn lend(&self, buffer: Piece, part: Range<usize>) -> Bytes {
-        if part.len() <= buffer.len() / 4 || self.0.borrow().used_bytes() > POOL_BYTES / 8 * 7 {
+        if part.len() <= buffer.len() / 4 || self.pool.borrow().used_bytes() > POOL_BYTES / 8 * 7 {
             Bytes::copy_from_slice(&buffer[part])
         } else {
             Bytes::from_owner(buffer).slice(part)
@@ -40,4 +64,33 @@ impl Buffers {
 
 fn no_memory(cause: std::io::Error) -> Error {
     Error::io("map memory for I/O buffers", cause)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    fn distinct_buffers(count: usize, take: impl Fn() -> Result<Piece>) -> usize {
+        BTreeSet::from_iter((0..count).map(|_| take().unwrap().as_ptr())).len()
+    }
+
+    #[test]
+    fn only_large_direct_reads_make_buffers_take_turns() {
+        let (buffers, len) = (Buffers::new().unwrap(), 1 << 20);
+        assert_eq!(distinct_buffers(100, || buffers.take(len)), 1);
+        assert_eq!(distinct_buffers(10_000, || buffers.take_rested(PAGE)), 1);
+        assert_eq!(distinct_buffers(100, || buffers.take_rested(len)), ROTATION_BYTES / len);
+    }
+
+    #[test]
+    fn resting_buffers_are_given_up_when_the_rest_of_the_pool_is_in_scraps() {
+        let (buffers, len) = (Buffers::new().unwrap(), 1 << 20);
+        let mut held = Vec::from_iter((0..POOL_BYTES / len).map(|_| buffers.take_rested(len).ok()));
+        let first = held[0].as_ref().unwrap().as_ptr();
+        // Those dropped first leave only runs of five.
+        (6..32).filter(|it| it % 6 != 0).chain(0..6).for_each(|number| held[number] = None);
+        assert_eq!(buffers.take(6 * len).unwrap().as_ptr(), first);
+    }
 }

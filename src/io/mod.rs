@@ -55,6 +55,8 @@ struct Driver {
     backend: Box<dyn Backend>,
     tickets: Slab<Ticket>,
     in_flight: usize,
+    /// How many of the last operations were reads that started with nothing else in flight.
+    lone_reads: u64,
     completed: Vec<Completion>,
 }
 
@@ -78,13 +80,14 @@ impl Io {
             backend,
             tickets: Slab::new(),
             in_flight: 0,
+            lone_reads: 0,
             completed: Vec::new(),
         })))
     }
 
     /// Submits operations and delivers completions. Nothing moves unless the shard calls this.
     pub fn drive(&self, cx: &mut Context<'_>) -> Result<()> {
-        let Driver { backend, tickets, in_flight, completed } = &mut *self.0.borrow_mut();
+        let Driver { backend, tickets, in_flight, completed, .. } = &mut *self.0.borrow_mut();
         backend.poll(cx, completed).map_err(|cause| Error::io("submit I/O", cause))?;
         let mut read_bytes = 0;
         let round = completed.iter().take_while(|completion| {
@@ -116,6 +119,13 @@ impl Io {
 
     pub fn is_idle(&self) -> bool {
         self.0.borrow().in_flight == 0
+    }
+
+    /// If one read is all that is in flight, and it is worth polling for, its place in the run of
+    /// such reads, from 1.
+    pub fn lone_read(&self) -> Option<u64> {
+        let Driver { backend, in_flight, lone_reads, .. } = &*self.0.borrow();
+        (*in_flight == 1 && *lone_reads > 0 && backend.reads_by_itself()).then_some(*lone_reads)
     }
 
     pub async fn open(&self, path: &Path, mode: OpenMode) -> Result<File> {
@@ -199,6 +209,8 @@ impl Io {
     fn start(&self, op: Op) -> Pending {
         let mut driver = self.0.borrow_mut();
         let ticket = driver.tickets.insert(Ticket::Waiting(None));
+        let is_lone_read = driver.in_flight == 0 && matches!(op, Op::Read { .. });
+        driver.lone_reads = if is_lone_read { driver.lone_reads + 1 } else { 0 };
         driver.in_flight += 1;
         driver.backend.start(ticket, op);
         Pending { io: self.clone(), ticket: Some(ticket) }

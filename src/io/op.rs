@@ -18,6 +18,11 @@ pub(crate) trait Backend {
     /// Submits what has been started, appends what has completed, and has `cx` woken when there is
     /// more. An error means that the back end itself has broken.
     fn poll(&mut self, cx: &mut Context<'_>, completed: &mut Vec<Completion>) -> io::Result<()>;
+
+    /// Whether the reads under way go on while the shard keeps its CPU busy.
+    fn reads_by_itself(&self) -> bool {
+        false
+    }
 }
 
 pub(crate) enum Op {

@@ -4,16 +4,18 @@ use std::collections::VecDeque;
 
 use super::op::Op;
 
-/// Reads wait while this much is being read. It is enough to saturate a fast device, and it leaves
-/// large reads ready to go the moment that others complete, so the device works on while the shard
-/// checks those.
-const READING_BYTES: usize = 4 << 20;
+/// Reads wait while this much is being read, in this many reads. It is enough to saturate a fast
+/// device, and it leaves large reads ready to go the moment that others complete, so the device works
+/// on while the shard checks those.
+const READING_BYTES: usize = 3 << 19;
+const READING_DEPTH: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Queue {
     reads: VecDeque<(usize, Op)>,
     others: VecDeque<(usize, Op)>,
     reading_bytes: usize,
+    reading_depth: usize,
 }
 
 impl Queue {
@@ -26,7 +28,8 @@ impl Queue {
 
     /// Whether [`pop`](Self::pop) would give an operation.
     pub fn has_ready(&self) -> bool {
-        !self.others.is_empty() || (!self.reads.is_empty() && self.reading_bytes < READING_BYTES)
+        let has_room = self.reading_bytes < READING_BYTES || self.reading_depth < READING_DEPTH;
+        !self.others.is_empty() || (!self.reads.is_empty() && has_room)
     }
 
     /// The next operation to submit. [`finish`](Self::finish) must be told when it is over.
@@ -36,10 +39,12 @@ impl Queue {
         }
         let (ticket, op) = self.others.pop_front().or_else(|| self.reads.pop_front())?;
         self.reading_bytes += op.read_bytes();
+        self.reading_depth += usize::from(matches!(op, Op::Read { .. }));
         Some((ticket, op))
     }
 
     pub fn finish(&mut self, op: &Op) {
         self.reading_bytes -= op.read_bytes();
+        self.reading_depth -= usize::from(matches!(op, Op::Read { .. }));
     }
 }

@@ -37,7 +37,11 @@ const NAME_DEPTH: u32 = 16;
 
 /// Creates a shard's data ring. It doubles as the test of whether the host allows io_uring.
 pub(super) fn data_ring() -> io::Result<IoUring> {
-    let ring = IoUring::builder().dontfork().build(DATA_DEPTH)?;
+    let mut builder = IoUring::builder();
+    builder.dontfork();
+    // From Linux 5.19, a completion can wait for a busy shard instead of interrupting its CPU.
+    let cooperative = builder.clone().setup_coop_taskrun().setup_taskrun_flag().build(DATA_DEPTH);
+    let ring = cooperative.or_else(|_| builder.build(DATA_DEPTH))?;
     let mut probe = Probe::new();
     ring.submitter().register_probe(&mut probe)?;
     // The youngest operation that we use.
@@ -89,6 +93,10 @@ impl Backend for Uring {
         self.data.poll(cx, completed)?;
         self.names.poll(cx, completed);
         self.rest.poll(cx, completed)
+    }
+
+    fn reads_by_itself(&self) -> bool {
+        true
     }
 }
 
@@ -205,7 +213,8 @@ impl DataRing {
             }
         }
         drop(submissions);
-        if !self.ring.submission().is_empty() {
+        // Any system call makes the kernel post the completions that it is holding back.
+        if !self.ring.submission().is_empty() || self.ring.submission().taskrun() {
             self.ring.submit().or_else(pass_if_transient)?;
         }
         Ok(())

@@ -160,6 +160,7 @@ impl Buf for Block {
             .count()
     }
 
+    #[inline]
     fn advance(&mut self, count: usize) {
         assert!(count <= self.remaining, "cannot advance past the end of a block");
         self.remaining -= count;

@@ -8,6 +8,7 @@ mod cluster;
 mod expiry;
 mod gate;
 mod inbox;
+mod polling;
 mod port;
 mod report;
 mod request;
@@ -51,6 +52,7 @@ pub(crate) struct ShardSettings {
     pub memory_budget: u64,
     pub max_get_size: u64,
     pub busy_poll: Duration,
+    pub read_poll: Duration,
     pub disk: DiskSettings,
 }
 
@@ -98,7 +100,7 @@ pub(crate) async fn run(
     started: impl FnOnce(),
 ) -> Result<()> {
     let port = cluster.ports()[seat.index].clone();
-    let busy_poll = cluster.settings().busy_poll;
+    let settings = *cluster.settings();
     let life = async {
         let shard = Shard::open(cluster, seat, roots, &io).await?;
         started();
@@ -106,7 +108,7 @@ pub(crate) async fn run(
         shard.cluster.leave_report(shard.report(0));
         outcome
     };
-    let outcome = AssertUnwindSafe(rounds::drive(&port, &io, busy_poll, life)).catch_unwind().await;
+    let outcome = AssertUnwindSafe(rounds::drive(&port, &io, settings, life)).catch_unwind().await;
     let outcome = outcome.unwrap_or_else(|_| Err(shard_panicked()));
     port.bury(outcome.as_ref().err().cloned());
     let drained = poll_fn(|cx| match io.drive(cx) {

@@ -5,9 +5,10 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use super::Port;
+use super::polling::{BusyPoller, ReadPoller};
+use super::{Port, ShardSettings};
 use crate::Result;
 use crate::io::Io;
 use crate::offload::hosts_callers;
@@ -20,11 +21,13 @@ const ROUNDS_PER_POLL: usize = 8;
 pub(super) async fn drive(
     port: &Arc<Port>,
     io: &Io,
-    busy_poll: Duration,
+    settings: ShardSettings,
     work: impl Future<Output = Result<()>>,
 ) -> Result<()> {
     let (mut work, bell) = (pin!(work), Waker::from(port.clone()));
-    let mut poller = (!busy_poll.is_zero()).then(|| Poller::new(busy_poll, Instant::now()));
+    let ShardSettings { busy_poll, read_poll, .. } = settings;
+    let mut busy = (!busy_poll.is_zero()).then(|| BusyPoller::new(busy_poll, Instant::now()));
+    let mut reads = ReadPoller::new(read_poll);
     poll_fn(|task| {
         let cx = &mut Context::from_waker(&bell);
         // Callers on this thread can only follow up on their answers between polls.
@@ -35,7 +38,11 @@ pub(super) async fn drive(
                 return Poll::Ready(outcome);
             }
             io.drive(cx)?;
-            if poller.as_mut().is_some_and(|it| it.stays_awake(had_work, Instant::now())) {
+            if reads.stays_awake(io.lone_read(), Instant::now) {
+                // Yielding here could cost the read a busy thread's whole time slice.
+                continue;
+            }
+            if busy.as_mut().is_some_and(|it| it.stays_awake(had_work, Instant::now())) {
                 // A caller that shares this CPU cannot send its next request until it runs.
                 if !port.inbox.has_rung() {
                     thread::yield_now();
@@ -48,39 +55,4 @@ pub(super) async fn drive(
         Poll::Pending
     })
     .await
-}
-
-/// Keeps a shard running rounds for a while after the last one that had work.
-struct Poller {
-    window: Duration,
-    last_work: Instant,
-}
-
-impl Poller {
-    fn new(window: Duration, now: Instant) -> Self {
-        Self { window, last_work: now }
-    }
-
-    fn stays_awake(&mut self, had_work: bool, now: Instant) -> bool {
-        if had_work {
-            self.last_work = now;
-        }
-        now - self.last_work < self.window
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn polling_ends_one_window_after_the_last_work() {
-        let start = Instant::now();
-        let mut poller = Poller::new(Duration::from_micros(100), start);
-        let rounds = [(false, 99), (true, 150), (false, 249), (false, 250), (true, 900)];
-        let awake = rounds.map(|(had_work, micros)| {
-            poller.stays_awake(had_work, start + Duration::from_micros(micros))
-        });
-        assert_eq!(awake, [true, true, true, false, true]);
-    }
 }

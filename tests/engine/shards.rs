@@ -219,7 +219,8 @@ fn a_polling_shard_serves_disk_io_and_timers_and_stops() {
     for io in BACK_ENDS {
         for window in [Duration::from_micros(20), Duration::from_secs(1)] {
             let sandbox = Sandbox::new();
-            let engine = open(sandbox.persistent().shards(1).io(io).busy_poll(window));
+            let engine =
+                open(sandbox.persistent().shards(1).io(io).busy_poll(window).read_poll(window));
             assert_disk_io_completes(&engine);
             spawn_on(&engine, 0, || tokio::time::sleep(Duration::from_millis(1))).wait().unwrap();
             engine.stop().unwrap();

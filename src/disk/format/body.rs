@@ -5,11 +5,15 @@ use std::ops::Range;
 use bytes::Buf;
 
 use super::record::Put;
-use super::{Seed, crc32c};
+use super::{Seed, crc32c, extend_crc32c};
+use crate::arena::copy_uncached;
 
 /// The span of one checksum in a table, and so the least that a range read reads.
 pub(in crate::disk) const CHUNK: usize = 64 << 10;
 pub(in crate::disk) const SUM_LEN: usize = 4;
+
+/// A shorter copy gains nothing from bypassing the cache.
+const UNCACHED_FROM_BYTES: usize = 16 << 10;
 
 /// Positions for the checksums that are not a chunk's.
 const HEAD_POSITION: u64 = u64::MAX;
@@ -62,14 +66,16 @@ impl Layout {
     ) -> u32 {
         let (payload, rest) = body.split_at_mut(self.size as usize);
         let mut sums = rest[metadata.len()..].chunks_exact_mut(SUM_LEN);
-        // Each chunk is summed while the copy still has it in the cache.
+        let mut head_crc = 0;
         for (index, chunk) in payload.chunks_mut(CHUNK).enumerate() {
-            data.copy_to_slice(chunk);
-            if let Some(sum) = sums.next() {
-                sum.copy_from_slice(&seed.checksum(index as u64, chunk).to_le_bytes());
+            let crc = fill_chunk(chunk, &mut data, 0);
+            match sums.next() {
+                Some(sum) => sum.copy_from_slice(&seed.bind(index as u64, crc).to_le_bytes()),
+                None => head_crc = crc,
             }
         }
-        self.write_metadata(body, metadata, seed)
+        body[self.metadata()].copy_from_slice(metadata);
+        seed.bind(HEAD_POSITION, extend_crc32c(head_crc, metadata))
     }
 
     /// Fills the body of a block that has its own file. Returns the header's and table's checksums.
@@ -85,12 +91,26 @@ impl Layout {
             sum.copy_from_slice(&seed.bind(index as u64, crc).to_le_bytes());
         }
         let table_checksum = seed.checksum(TABLE_POSITION, table);
-        (self.write_metadata(body, metadata, seed), table_checksum)
-    }
-
-    fn write_metadata(self, body: &mut [u8], metadata: &[u8], seed: Seed) -> u32 {
         body[self.metadata()].copy_from_slice(metadata);
-        head_checksum(&body[self.head()], seed)
+        (head_checksum(metadata, seed), table_checksum)
+    }
+}
+
+/// Fills a chunk, or the next part of one, in a buffer for the device. Gives the chunk's plain CRC,
+/// which was `crc` before this part.
+pub(in crate::disk) fn fill_chunk(part: &mut [u8], data: &mut impl Buf, crc: u32) -> u32 {
+    // The sum is taken from whichever copy is in the cache.
+    match data.chunk().get(..part.len()) {
+        Some(source) if source.len() >= UNCACHED_FROM_BYTES => {
+            copy_uncached(part, source);
+            let crc = extend_crc32c(crc, source);
+            data.advance(part.len());
+            crc
+        }
+        _ => {
+            data.copy_to_slice(part);
+            extend_crc32c(crc, part)
+        }
     }
 }
 
@@ -132,4 +152,30 @@ pub(in crate::disk) fn is_whole(body: &[u8], put: &Put, seed: Seed) -> bool {
                     || first_bad_chunk(&body[..put.size as usize], table, 0, seed).is_none()
             }
         }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::disk::format::Serial;
+
+    #[test]
+    fn a_body_is_the_same_however_its_source_is_cut() {
+        let seed = Seed { store: 7, serial: Serial { epoch: 1, counter: 2 } };
+        let mut source = vec![0; 2 * CHUNK + 5];
+        fastrand::Rng::with_seed(1).fill(&mut source);
+        for size in [0, 1, UNCACHED_FROM_BYTES + 3, CHUNK, CHUNK + 1, source.len()] {
+            for (cut, metadata) in [(0, &b""[..]), (0, b"label"), (size / 2, b"label")] {
+                let layout =
+                    Layout { size: size as u64, metadata_len: metadata.len(), packed: true };
+                let (mut body, data) = (vec![0; layout.len()], &source[..size]);
+                let pieces = Buf::chain(&data[..cut], &data[cut..]);
+                let checksum = layout.write_packed(&mut body, pieces, metadata, seed);
+                assert!(body[..size] == *data && body[layout.metadata()] == *metadata);
+                assert_eq!(checksum, head_checksum(&body[layout.head()], seed));
+                let bad_chunk = first_bad_chunk(data, &body[layout.table()], 0, seed);
+                assert!(!layout.has_table() || bad_chunk.is_none());
+            }
+        }
+    }
 }

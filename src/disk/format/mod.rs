@@ -7,7 +7,7 @@ pub(super) mod page;
 pub(super) mod record;
 
 use bytes::{Buf, BufMut};
-use crc_fast::crc32_iscsi as crc32c;
+use crc_fast::{CrcAlgorithm, Digest, crc32_iscsi as crc32c};
 
 pub(super) const FORMAT_VERSION: u16 = 1;
 
@@ -56,6 +56,19 @@ impl Seed {
     }
 }
 
+/// The CRC of some bytes whose CRC is `crc`, followed by `more`.
+fn extend_crc32c(crc: u32, more: &[u8]) -> u32 {
+    match (crc, more) {
+        (_, []) => crc,
+        (0, _) => crc32c(more),
+        _ => {
+            let mut digest = Digest::new_with_init_state(CrcAlgorithm::Crc32Iscsi, (!crc).into());
+            digest.update(more);
+            digest.finalize() as u32
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -63,5 +76,8 @@ mod tests {
     #[test]
     fn the_checksum_is_crc32c() {
         assert_eq!(crc32c(b"123456789"), 0xe306_9283);
+        for (front, back) in (0..=9).map(|middle| b"123456789".split_at(middle)) {
+            assert_eq!(extend_crc32c(crc32c(front), back), 0xe306_9283);
+        }
     }
 }
