@@ -6,8 +6,8 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use tokio::sync::RwLock;
 
@@ -48,6 +48,9 @@ pub(super) struct Space {
     cache_segment_size: Option<u64>,
     used: Arc<AtomicU64>,
     reserves: Vec<Reserve>,
+    /// There is a quota, and since the open it has not been seen to cover the files and whole
+    /// reserves. A store that comes down from above it reaches it with its reserves spent.
+    may_be_overdrawn: AtomicBool,
 }
 
 /// The part of the quota that one file takes. It is given back when dropped.
@@ -131,8 +134,8 @@ impl Space {
         let (quota, segment_size) = (settings.quota, settings.segment_size);
         let cache_segment_size =
             settings.is_cache.then(|| segment_size.next_multiple_of(PAGE as u64));
-        let mut space =
-            Self { quota, cache_segment_size, used: Arc::default(), reserves: Vec::new() };
+        let ((used, reserves), may_be_overdrawn) = (Default::default(), quota.is_some().into());
+        let mut space = Self { quota, cache_segment_size, used, reserves, may_be_overdrawn };
         for root in roots {
             let (path, held) = (root.path.join(RESERVE), space.allotment());
             space.reserves.push(Reserve {
@@ -170,10 +173,6 @@ impl Space {
         self.used.load(Relaxed)
     }
 
-    fn is_over_quota(&self) -> bool {
-        self.quota.is_some_and(|quota| self.used() > quota)
-    }
-
     pub fn reserve_bytes(&self, dir: usize) -> u64 {
         self.reserves[dir].held.bytes()
     }
@@ -200,7 +199,10 @@ impl Space {
 
     /// Grows `allotment` to `len`, if the quota then still has what every reserve lacks.
     pub fn charge(&self, allotment: &Allotment, len: u64) -> Result<()> {
-        self.charge_sparing(allotment, len, self.reserves.iter().map(Reserve::deficit).sum())
+        let grows = len > allotment.bytes();
+        self.charge_sparing(allotment, len, self.reserves.iter().map(Reserve::deficit).sum())?;
+        self.may_be_overdrawn.fetch_and(!grows, Relaxed);
+        Ok(())
     }
 
     fn charge_sparing(&self, allotment: &Allotment, len: u64, spared: u64) -> Result<()> {
@@ -279,7 +281,8 @@ impl Site {
             // cache with a new directory no other way to a reserve there.
             if let Right::Relief(victim_len) = right
                 && len == least
-                && (self.settings.is_cache || (victim_len == 0 && self.store.space.is_over_quota()))
+                && (self.settings.is_cache
+                    || (victim_len == 0 && self.store.space.may_be_overdrawn.load(Relaxed)))
             {
                 let len =
                     victim_len.min(self.settings.segment_size).max(least).max(LEAST_DRAW_BYTES);

@@ -84,6 +84,21 @@ fn a_store_that_is_opened_above_its_quota_can_be_emptied() {
 }
 
 #[test]
+fn a_store_that_has_come_down_to_its_quota_with_no_reserve_left_can_be_emptied() {
+    let sandbox = Sandbox::new();
+    let config = sandbox.persistent().segment_size(256 << 10);
+    put_blocks(&open(config.clone()), 0..400, 16 * KIB, DISK);
+    let reserves =
+        crate::support::tree(sandbox.path()).into_iter().filter(|path| path.ends_with("reserve"));
+    assert!(reserves.map(|path| std::fs::write(path, "").unwrap()).count() > 0);
+    let used = open(config.clone()).stats().unwrap().disk_used;
+    let engine = open(config.disk_quota(used));
+    (0..400).for_each(|number| assert!(engine.remove(block_id(number)).unwrap()));
+    engine.put("more", "", DISK).unwrap();
+    assert!(engine.stats().unwrap().disk_used <= used);
+}
+
+#[test]
 fn churn_at_four_fifths_of_the_quota_is_never_refused() {
     const SIZE: usize = 16 * KIB;
     const BLOCKS: usize = QUOTA * 8 / 10 / SIZE;
