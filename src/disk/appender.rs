@@ -12,8 +12,8 @@ use super::segment::Segment;
 use crate::arena::{PAGE, Piece};
 use crate::io::{Buffers, File};
 
-/// One write to the device. It has room for a 1 MiB block with its headers and checksums.
-const BATCH_BYTES: usize = (1 << 20) + (16 << 10);
+/// One write to the device. It has room for two 1 MiB blocks with their headers and checksums.
+const BATCH_BYTES: usize = (2 << 20) + (32 << 10);
 
 /// A segment of tiny blocks is sealed early, which bounds the catalog that it keeps in memory.
 const MAX_INDEX_PAGES: usize = 256;

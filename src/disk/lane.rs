@@ -14,6 +14,7 @@ use super::Durability;
 use super::appender::{Appender, Lack, Pages, page_at, segment_len_for};
 use super::format::names::{SegmentName, Standing};
 use super::format::record::Record;
+use super::placement::Placement;
 use super::segment::{Phase, Segment, SegmentFile};
 use super::site::Site;
 use super::space::Right;
@@ -21,11 +22,15 @@ use crate::Result;
 use crate::io::{File, Written};
 use crate::stats::DiskUsage;
 
-/// Appends wait while this much is on its way to the device.
-const WRITE_BEHIND_BYTES: usize = 6 << 20;
+/// Appends wait while this much is on its way to the device. A shard's lanes share one pool of
+/// buffers, so where there are many, each gets half.
+const WRITE_BEHIND_BYTES: usize = 8 << 20;
+const MANY_LANES: usize = 3;
 
-/// Segments start this small, so that a small store takes little space, and grow fourfold.
+/// Segments start this small, so that a small store takes little space, and grow quickly, because
+/// appends wait for each new one.
 const FIRST_SEGMENT_BYTES: u64 = 1 << 20;
+const SEGMENT_GROWTH: u64 = 8;
 
 /// Appends wait while this many segments are being sealed, each with a descriptor.
 const MAX_SEALING: usize = 2;
@@ -33,6 +38,7 @@ const MAX_SEALING: usize = 2;
 pub(super) struct Lane {
     site: Rc<Site>,
     dir: usize,
+    write_behind_bytes: usize,
     state: RefCell<State>,
     /// Held by the append that is getting a new batch or segment.
     room_turn: Mutex<()>,
@@ -80,9 +86,12 @@ struct Tail {
 
 impl Lane {
     pub fn new(site: Rc<Site>, dir: usize) -> Self {
+        let Placement { dirs, shards, .. } = site.settings.placement;
+        let lanes_in_use = if dirs.is_multiple_of(shards) { dirs / shards } else { dirs };
         Self {
             site,
             dir,
+            write_behind_bytes: WRITE_BEHIND_BYTES / if lanes_in_use < MANY_LANES { 1 } else { 2 },
             state: RefCell::default(),
             room_turn: Mutex::new(()),
             sync_turn: Mutex::new(()),
@@ -119,7 +128,7 @@ impl Lane {
                 }
                 Lack::Nothing if !must_repay => return Ok(()),
                 _ if turn.is_none() => turn = Some(self.take_room_turn().await),
-                _ if held_bytes >= WRITE_BEHIND_BYTES => self.progress.notified().await,
+                _ if held_bytes >= self.write_behind_bytes => self.progress.notified().await,
                 Lack::Segment if sealing >= MAX_SEALING => self.progress.notified().await,
                 Lack::Segment => {
                     Box::pin(self.start_segment(segment_len_for(record), right)).await?
@@ -392,7 +401,7 @@ impl Lane {
 
         let file = site.create_segment(&new, right).await?;
         let last = self.state.borrow().appender.as_ref().map_or(0, Appender::used);
-        let usual = FIRST_SEGMENT_BYTES.max(4 * last).min(site.settings.segment_size);
+        let usual = FIRST_SEGMENT_BYTES.max(SEGMENT_GROWTH * last).min(site.settings.segment_size);
         let prepare = async {
             let borrowed = site.allocate_segment(&new, &file, least..=usual, right).await?;
             site.must_sync(self.dir, site.io.sync(&file)).await?;

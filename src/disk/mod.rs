@@ -18,6 +18,7 @@ mod membership;
 mod own_file;
 mod placement;
 mod read;
+mod read_room;
 mod recovery;
 mod relief;
 mod repair;
@@ -52,6 +53,7 @@ pub(crate) use self::own_file::FileWriter;
 use self::own_file::{OwnFile, OwnFiles};
 pub(crate) use self::placement::Placement;
 pub(crate) use self::read::{Found, Lease, Loaded};
+use self::read_room::ReadRoom;
 use self::site::Site;
 pub(crate) use self::store::Store;
 pub(crate) use self::write::{Attributes, Staged};
@@ -101,7 +103,7 @@ pub(crate) struct DiskStore {
     lanes: Vec<Lane>,
     own_files: OwnFiles,
     compaction: Compaction,
-    read_room: Semaphore,
+    read_room: ReadRoom,
     file_puts: Semaphore,
     reap_turn: Mutex<()>,
     /// There is something to sync at the next interval.
@@ -134,7 +136,7 @@ impl DiskStore {
             lanes: (0..settings.placement.dirs).map(|dir| Lane::new(site.clone(), dir)).collect(),
             own_files: OwnFiles::new(site.clone()),
             compaction: Compaction::default(),
-            read_room: Semaphore::new(read::READ_AHEAD_PAGES),
+            read_room: ReadRoom::new(),
             file_puts: Semaphore::new(FILE_PUTS),
             reap_turn: Mutex::new(()),
             changed: Notify::new(),

@@ -21,9 +21,6 @@ use crate::io::File;
 use crate::stats::DiskUsage;
 use crate::{Error, Result, StorageLevel};
 
-/// Reads wait while this many pages are on their way from the device.
-pub(super) const READ_AHEAD_PAGES: usize = (12 << 20) / PAGE;
-
 /// An own file is read in parts of this size, a few at a time.
 const PART_BYTES: u64 = 1 << 20;
 const PARTS_IN_FLIGHT: usize = 4;
@@ -268,10 +265,7 @@ impl DiskStore {
     async fn read_pages(&self, dir: usize, file: &File, range: Range<u64>) -> Result<Window> {
         let offset = range.start - range.start % PAGE as u64;
         let wanted = (range.start - offset) as usize..(range.end - offset) as usize;
-        let _room = self
-            .read_room
-            .acquire_many(wanted.end.div_ceil(PAGE).min(READ_AHEAD_PAGES) as u32)
-            .await;
+        let _place = self.read_room.enter(wanted.end.div_ceil(PAGE)).await;
         let buffer = match self.site.store.roots[dir].direct_io {
             true => self.site.buffers.take_rested(wanted.end)?,
             false => self.site.buffers.take(wanted.end)?,
