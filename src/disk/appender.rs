@@ -12,9 +12,6 @@ use super::segment::Segment;
 use crate::arena::{PAGE, Piece};
 use crate::io::{Buffers, File};
 
-/// One write to the device. It has room for two 1 MiB blocks with their headers and checksums.
-const BATCH_BYTES: usize = (2 << 20) + (32 << 10);
-
 /// A segment of tiny blocks is sealed early, which bounds the catalog that it keeps in memory.
 const MAX_INDEX_PAGES: usize = 256;
 
@@ -28,6 +25,7 @@ pub(super) struct Appender {
     pub segment: Rc<Segment>,
     pub file: File,
     seed: Seed,
+    batch_bytes: usize,
     /// Where the open batch, or else the next, starts in the segment.
     position: u64,
     /// How far zeros have been written.
@@ -82,11 +80,12 @@ fn index_reserve(pages: usize) -> usize {
 }
 
 impl Appender {
-    pub fn new(segment: Rc<Segment>, file: File, seed: Seed) -> Self {
+    pub fn new(segment: Rc<Segment>, file: File, seed: Seed, batch_bytes: usize) -> Self {
         Self {
             segment,
             file,
             seed,
+            batch_bytes,
             position: 0,
             blanked: 0,
             batch: None,
@@ -123,7 +122,7 @@ impl Appender {
         } else if fits_batch {
             Lack::Nothing
         } else {
-            Lack::Batch(lone.max(BATCH_BYTES.min(room - used)))
+            Lack::Batch(lone.max(self.batch_bytes.min(room - used)))
         }
     }
 

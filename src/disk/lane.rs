@@ -14,7 +14,6 @@ use super::Durability;
 use super::appender::{Appender, Lack, Pages, page_at, segment_len_for};
 use super::format::names::{SegmentName, Standing};
 use super::format::record::Record;
-use super::placement::Placement;
 use super::segment::{Phase, Segment, SegmentFile};
 use super::site::Site;
 use super::space::Right;
@@ -22,10 +21,18 @@ use crate::Result;
 use crate::io::{File, Written};
 use crate::stats::DiskUsage;
 
-/// Appends wait while this much is on its way to the device. A shard's lanes share one pool of
-/// buffers, so where there are many, each gets half.
-const WRITE_BEHIND_BYTES: usize = 8 << 20;
-const MANY_LANES: usize = 3;
+/// How a lane buffers its writes.
+#[derive(Clone, Copy)]
+struct Pacing {
+    /// One write to the device. It has room for whole blocks of 1 MiB, with their headers.
+    batch_bytes: usize,
+    /// Appends wait while this much is on its way to the device.
+    write_behind_bytes: usize,
+}
+
+/// A shard's lanes share one pool of buffers, so only one that is alone can afford the faster way.
+const ALONE: Pacing = Pacing { batch_bytes: 2080 << 10, write_behind_bytes: 8 << 20 };
+const ONE_OF_SEVERAL: Pacing = Pacing { batch_bytes: 1040 << 10, write_behind_bytes: 6 << 20 };
 
 /// Segments start this small, so that a small store takes little space, and grow quickly, because
 /// appends wait for each new one.
@@ -38,7 +45,7 @@ const MAX_SEALING: usize = 2;
 pub(super) struct Lane {
     site: Rc<Site>,
     dir: usize,
-    write_behind_bytes: usize,
+    pacing: Pacing,
     state: RefCell<State>,
     /// Held by the append that is getting a new batch or segment.
     room_turn: Mutex<()>,
@@ -86,12 +93,11 @@ struct Tail {
 
 impl Lane {
     pub fn new(site: Rc<Site>, dir: usize) -> Self {
-        let Placement { dirs, shards, .. } = site.settings.placement;
-        let lanes_in_use = if dirs.is_multiple_of(shards) { dirs / shards } else { dirs };
+        let is_alone = site.settings.placement.has_one_dir_per_shard();
         Self {
             site,
             dir,
-            write_behind_bytes: WRITE_BEHIND_BYTES / if lanes_in_use < MANY_LANES { 1 } else { 2 },
+            pacing: if is_alone { ALONE } else { ONE_OF_SEVERAL },
             state: RefCell::default(),
             room_turn: Mutex::new(()),
             sync_turn: Mutex::new(()),
@@ -128,7 +134,7 @@ impl Lane {
                 }
                 Lack::Nothing if !must_repay => return Ok(()),
                 _ if turn.is_none() => turn = Some(self.take_room_turn().await),
-                _ if held_bytes >= self.write_behind_bytes => self.progress.notified().await,
+                _ if held_bytes >= self.pacing.write_behind_bytes => self.progress.notified().await,
                 Lack::Segment if sealing >= MAX_SEALING => self.progress.notified().await,
                 Lack::Segment => {
                     Box::pin(self.start_segment(segment_len_for(record), right)).await?
@@ -413,8 +419,12 @@ impl Lane {
                 let segment = site.add_segment(new.clone(), Phase::Open, new.allotment.bytes());
                 site.store.space.count_segments(self.dir, 1);
                 self.state.borrow_mut().borrowed = borrowed.then_some(right);
-                self.state.borrow_mut().appender =
-                    Some(Appender::new(segment, file, site.store.seed(serial)));
+                self.state.borrow_mut().appender = Some(Appender::new(
+                    segment,
+                    file,
+                    site.store.seed(serial),
+                    self.pacing.batch_bytes,
+                ));
                 self.enter_in_census(&new, Standing::Open).await
             }
             Err(error) => site.io.remove(&new.path).await.and(Err(error)),

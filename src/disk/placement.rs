@@ -32,6 +32,10 @@ impl Placement {
         self.slot_number(name) % self.shards
     }
 
+    pub fn has_one_dir_per_shard(self) -> bool {
+        self.shards.is_multiple_of(self.dirs)
+    }
+
     fn slot_number(self, name: &str) -> usize {
         let hash = name
             .encode_utf16()
