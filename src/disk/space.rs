@@ -127,6 +127,10 @@ impl Reserve {
     async fn open(&self, io: &Io) -> Result<File> {
         io.open(&self.path, OpenMode { create: true, direct: false }).await
     }
+
+    async fn cut(&self, io: &Io, len: u64) -> Result<()> {
+        io.set_len(&self.open(io).await?, len).await.map(|()| self.held.set(len))
+    }
 }
 
 impl Space {
@@ -152,17 +156,25 @@ impl Space {
     /// Counts the reserve that an earlier open left.
     pub async fn find_reserve(&self, io: &Io, dir: usize) -> Result<()> {
         let reserve = &self.reserves[dir];
-        match io.open(&reserve.path, OpenMode { create: false, direct: false }).await {
-            Err(error) if error.is_os(std::io::ErrorKind::NotFound) => {}
-            opened => reserve.held.set(io.len(&opened?).await?),
-        }
+        let file = match io.open(&reserve.path, OpenMode { create: false, direct: false }).await {
+            Err(error) if error.is_os(std::io::ErrorKind::NotFound) => return Ok(()),
+            opened => opened?,
+        };
+        reserve.held.set(io.len(&file).await?);
         if let Some(wanted) = self.cache_segment_size.map(|len| reserve.wanted(len))
             && reserve.held.bytes() > 2 * wanted
         {
-            io.set_len(&reserve.open(io).await?, wanted).await?;
-            reserve.held.set(wanted);
+            reserve.cut(io, wanted).await?;
         }
-        Ok(())
+        if reserve.held.bytes() == 0 {
+            return Ok(());
+        }
+        // Copying a store can turn the reserve into a hole. A refusal proves nothing, since some
+        // filesystems want free space even to allocate what a file has.
+        match io.allocate(&file, reserve.held.bytes()).await {
+            Err(error) if error.kind() == ErrorKind::DiskFull => Ok(()),
+            outcome => outcome,
+        }
     }
 
     pub fn allotment(&self) -> Allotment {
@@ -199,10 +211,7 @@ impl Space {
 
     /// Grows `allotment` to `len`, if the quota then still has what every reserve lacks.
     pub fn charge(&self, allotment: &Allotment, len: u64) -> Result<()> {
-        let grows = len > allotment.bytes();
-        self.charge_sparing(allotment, len, self.reserves.iter().map(Reserve::deficit).sum())?;
-        self.may_be_overdrawn.fetch_and(!grows, Relaxed);
-        Ok(())
+        self.charge_sparing(allotment, len, self.reserves.iter().map(Reserve::deficit).sum())
     }
 
     fn charge_sparing(&self, allotment: &Allotment, len: u64, spared: u64) -> Result<()> {
@@ -245,9 +254,7 @@ impl Site {
         if reserve.available(right) < FOLDER_GROWTH_BYTES {
             return Err(full);
         }
-        let rest = reserve.held.bytes() - FOLDER_GROWTH_BYTES;
-        self.io.set_len(&reserve.open(&self.io).await?, rest).await?;
-        reserve.held.set(rest);
+        reserve.cut(&self.io, reserve.held.bytes() - FOLDER_GROWTH_BYTES).await?;
         self.io.open(&segment.path, mode).await
     }
 
@@ -268,7 +275,11 @@ impl Site {
             }
             let full = match outcome {
                 Err(error) if error.kind() == ErrorKind::DiskFull => error,
-                outcome => return outcome.map(|()| false),
+                Err(error) => return Err(error),
+                Ok(()) => {
+                    self.store.space.may_be_overdrawn.store(false, Relaxed);
+                    return Ok(false);
+                }
             };
             if allotment.bytes() > 0 {
                 self.io.set_len(file, 0).await?;

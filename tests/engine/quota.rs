@@ -1,11 +1,14 @@
 //! A store at its disk quota.
 
+use std::fs::File;
+use std::path::PathBuf;
+
 use blockyard::blocking::Engine;
 use blockyard::{ErrorKind, StorageLevel};
 
 use crate::support::{
     KIB, MIB, Sandbox, allocated_bytes, assert_blocks, assert_fails, assert_holds, block_id, open,
-    payload, put_blocks,
+    payload, put_blocks, tree,
 };
 
 const QUOTA: usize = 48 * MIB;
@@ -17,6 +20,13 @@ fn fill(engine: &Engine, first: usize, size: usize) -> usize {
     let refused = (first..).find(|&number| put(number).is_err()).unwrap();
     assert_fails(put(refused), ErrorKind::DiskFull, &[&block_id(refused), "quota"]);
     refused
+}
+
+fn reserves(sandbox: &Sandbox) -> Vec<PathBuf> {
+    let mut paths = Vec::from_iter(tree(sandbox.path()));
+    paths.retain(|path| path.ends_with("reserve"));
+    assert!(!paths.is_empty());
+    paths
 }
 
 #[track_caller]
@@ -88,14 +98,26 @@ fn a_store_that_has_come_down_to_its_quota_with_no_reserve_left_can_be_emptied()
     let sandbox = Sandbox::new();
     let config = sandbox.persistent().segment_size(256 << 10);
     put_blocks(&open(config.clone()), 0..400, 16 * KIB, DISK);
-    let reserves =
-        crate::support::tree(sandbox.path()).into_iter().filter(|path| path.ends_with("reserve"));
-    assert!(reserves.map(|path| std::fs::write(path, "").unwrap()).count() > 0);
+    reserves(&sandbox).iter().for_each(|path| std::fs::write(path, "").unwrap());
     let used = open(config.clone()).stats().unwrap().disk_used;
     let engine = open(config.disk_quota(used));
     (0..400).for_each(|number| assert!(engine.remove(block_id(number)).unwrap()));
     engine.put("more", "", DISK).unwrap();
     assert!(engine.stats().unwrap().disk_used <= used);
+}
+
+#[test]
+fn a_reserve_that_a_copy_left_as_a_hole_takes_its_space_again() {
+    let sandbox = Sandbox::new();
+    put_blocks(&open(sandbox.persistent()), 0..10, 16 * KIB, DISK);
+    let before = allocated_bytes(sandbox.path());
+    for path in reserves(&sandbox) {
+        let len = path.metadata().unwrap().len();
+        File::create(path).unwrap().set_len(len).unwrap();
+    }
+    assert!(allocated_bytes(sandbox.path()) < before / 2);
+    assert_blocks(&open(sandbox.persistent()), 0..10, 16 * KIB);
+    assert!(allocated_bytes(sandbox.path()) > before * 9 / 10);
 }
 
 #[test]
