@@ -35,8 +35,8 @@ impl Stats {
     /// Asks the engine that has the persistent store in `dir` open, in any process, for its
     /// statistics. `None` means that no engine has it open, or none in this network namespace.
     ///
-    /// The caller must be root or the engine's user. It blocks for ten seconds at most, and never
-    /// opens or locks the store.
+    /// The caller must be root or the engine's user. It gives up on an engine that is silent for ten
+    /// seconds, and never opens or locks the store.
     ///
     /// ```
     /// use blockyard::{Config, Stats, StorageLevel, SyncMode, blocking::Engine};
@@ -85,8 +85,11 @@ fn ask(folder: &Path) -> io::Result<Vec<u8>> {
         return Err(io::Error::new(io::ErrorKind::PermissionDenied, message));
     }
     let mut answer = Vec::new();
-    net::UnixStream::from(socket).take(MAX_ANSWER_BYTES).read_to_end(&mut answer)?;
-    Ok(answer)
+    match net::UnixStream::from(socket).take(MAX_ANSWER_BYTES).read_to_end(&mut answer) {
+        // The engine has stopped before it accepted the connection.
+        Err(cause) if cause.kind() == io::ErrorKind::ConnectionReset => Ok(Vec::new()),
+        outcome => outcome.map(|_| answer),
+    }
 }
 
 /// Binds the socket of `folder` now, and gives the task that answers on it for ever.
