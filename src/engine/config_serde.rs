@@ -150,8 +150,11 @@ impl Spelling for Duration {
     const EXPECTED: &str = r#"a time with a unit, such as "500ms" or "30s""#;
 
     fn from_text(text: &str) -> Option<Self> {
+        /// More could spell a sum that makes the parser panic.
+        const MAX_DIGITS: usize = 18;
+        let digits = text.bytes().filter(u8::is_ascii_digit).count();
         // "1M" is a month to the parser, and a minute to anyone who types it here.
-        humantime::parse_duration(&word(text)).ok()
+        (digits <= MAX_DIGITS).then(|| humantime::parse_duration(&word(text)).ok())?
     }
 }
 

@@ -99,6 +99,7 @@ fn a_mistake_is_an_error_that_says_what_is_expected() {
         ("memory = -1", "expected a size"),
         ("memory = 1.5", "expected a size"),
         ("lock_timeout = 30", "with a unit"),
+        ("lock_timeout = '18446744073709551615s 1000ms'", "with a unit"),
         ("lock_timeout = '30'", "with a unit"),
         ("persistent = 'sometimes'", "\"on_flush\""),
         ("pinning = [-1]", "a list of CPUs"),

@@ -8,6 +8,7 @@ mod output;
 mod progress;
 mod size;
 mod store;
+mod time;
 mod tree;
 
 use std::process::ExitCode;

@@ -89,10 +89,9 @@ enum Format {
 struct JobOptions(Options);
 
 fn parse_interval(text: &str) -> Result<Duration, String> {
-    let interval =
-        text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
+    let interval = text.parse().map(Duration::from_secs).ok().or_else(|| crate::time::parse(text));
     let allowed = Duration::from_millis(100)..=Duration::from_secs(86_400);
-    interval.ok().filter(|it| allowed.contains(it)).ok_or("it must be from 100ms to 24h".to_owned())
+    interval.filter(|it| allowed.contains(it)).ok_or("it must be from 100ms to 24h".to_owned())
 }
 
 pub fn run(args: Args) -> Result<()> {

@@ -89,9 +89,7 @@ pub struct Args {
 
 fn parse_interval(text: &str) -> Result<Duration, String> {
     let allowed = Duration::from_millis(1)..=Duration::from_secs(86_400);
-    // "1M" is a month to the parser, and a minute to anyone who types it here.
-    let interval = humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok();
-    interval
+    crate::time::parse(text)
         .filter(|interval| allowed.contains(interval))
         .ok_or_else(|| "it must be from 1ms to 24h, with a unit, such as 200ms or 1.5s".to_owned())
 }
