@@ -26,6 +26,15 @@ pub fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().expect("CPU time is not negative")
 }
 
+/// The time so far in which a hypervisor kept the CPUs from running, and all time, in ticks.
+pub fn stolen_and_all_ticks() -> Result<(u64, u64)> {
+    let text = fs::read_to_string("/proc/stat")?;
+    // The eighth is stolen time. Those after it count guests' time again.
+    let ticks = text.split_whitespace().skip(1).take(8).map(str::parse);
+    let ticks: Vec<u64> = ticks.collect::<Result<_, _>>()?;
+    Ok((*ticks.get(7).context("/proc/stat has no stolen time")?, ticks.iter().sum()))
+}
+
 /// What this process has read from devices. Reads from the page cache do not count.
 pub fn device_bytes_read() -> Result<u64> {
     Ok(field("/proc/self/io", "read_bytes")?.parse()?)

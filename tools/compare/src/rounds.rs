@@ -33,6 +33,7 @@ pub async fn run(
     let mut interrupts = Interrupts::catch()?;
     let host = host::describe(parent);
     let mut results = Results { host, scale, rounds, samples: Vec::new(), failures: Vec::new() };
+    let (stolen_before, all_before) = host::stolen_and_all_ticks()?;
     for round in 0..rounds {
         for (workload, contender, rows) in plan::round(round, rows, contenders) {
             let started = Instant::now();
@@ -72,6 +73,9 @@ pub async fn run(
             }
         }
     }
+    let (stolen, all) = host::stolen_and_all_ticks()?;
+    let percent = 100.0 * (stolen - stolen_before) as f64 / (all - all_before).max(1) as f64;
+    results.host += &format!(" The hypervisor took {percent:.1}% of the CPUs' time.");
     Ok(results)
 }
 
