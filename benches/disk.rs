@@ -40,7 +40,7 @@ impl Bench<'_> {
         if !support::is_chosen(row) {
             return;
         }
-        let (engine, blocks) = (self.open(Config::new()), Blocks::new(size, DATA_BYTES));
+        let (engine, blocks) = (self.open(Config::new().scratch()), Blocks::new(size, DATA_BYTES));
         self.put_all(&engine, blocks);
         let ours = || {
             self.per_second(&engine, blocks.shuffled(), move |engine, number| async move {
@@ -58,14 +58,15 @@ impl Bench<'_> {
     }
 
     fn scratch_puts(&self, row: &str, size: usize) {
-        let ours = || self.put_all(&self.open(Config::new()), Blocks::new(size, DATA_BYTES));
+        let ours =
+            || self.put_all(&self.open(Config::new().scratch()), Blocks::new(size, DATA_BYTES));
         let peer = || self.fio_afresh(size, DATA_BYTES, &["--rw=write"]);
         support::compare(row, "op/s", ours, ("fio", peer));
     }
 
     fn durable_puts(&self, row: &str, size: usize) {
         let ours = || {
-            let engine = self.open(Config::new().persistent(SyncMode::Always));
+            let engine = self.open(Config::new().scratch().persistent(SyncMode::Always));
             let rate = self.put_all(&engine, Blocks::new(size, DURABLE_BYTES));
             drop(engine);
             fs::remove_dir_all(self.dir.join("engine")).unwrap();

@@ -15,7 +15,8 @@ const VALUE_BYTES: usize = 1024;
 const GETS: usize = 2_000_000;
 
 fn main() -> blockyard::Result<()> {
-    let config = Config::new().dir(env!("CARGO_TARGET_TMPDIR")).shards(2).memory(512 << 20);
+    let config =
+        Config::new().scratch().dir(env!("CARGO_TARGET_TMPDIR")).shards(2).memory(512 << 20);
     #[cfg(feature = "metrics")]
     let config = config.metrics("bench");
     let engine = Engine::open(config)?;

@@ -29,7 +29,7 @@ const UNIT: &str = "k lines/s";
 
 fn main() {
     let dir = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-    let scratch = || Config::new().dir(dir.path()).memory(1 << 30);
+    let scratch = || Config::new().scratch().dir(dir.path()).memory(1 << 30);
     let persistent = || scratch().persistent(SyncMode::Always);
     let short =
         || ReceiverTracker::builder().block_interval(BLOCK_INTERVAL).batch_interval(BATCH_INTERVAL);

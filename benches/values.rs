@@ -15,8 +15,9 @@ type Row = (u64, f64, String);
 const BLOCK_ROWS: [usize; 2] = [1 << 20, 1 << 16];
 
 fn main() -> blockyard::Result<()> {
-    let engine =
-        Engine::open(Config::new().dir(env!("CARGO_TARGET_TMPDIR")).shards(2).memory(1 << 30))?;
+    let engine = Engine::open(
+        Config::new().scratch().dir(env!("CARGO_TARGET_TMPDIR")).shards(2).memory(1 << 30),
+    )?;
     let (store, engine) = (engine.as_async().memory_store(), engine.as_async());
     let task = store.task(0);
     for count in BLOCK_ROWS {

@@ -15,7 +15,7 @@ const RUN_RECORDS: usize = BUDGET_BYTES / 4 / 128;
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let config = Config::new().dir(std::env::temp_dir()).memory(BUDGET_BYTES as u64);
+    let config = Config::new().dir(std::env::temp_dir()).scratch().memory(BUDGET_BYTES as u64);
     let engine = Engine::open(config).await?;
 
     let mut random = fastrand::Rng::with_seed(1);

@@ -16,7 +16,7 @@ async fn main() -> blockyard::Result<()> {
         TcpListenerReceiver::bind(env::args().nth(1).as_deref().unwrap_or("127.0.0.1:0"))?;
     println!("listening on {}", listener.local_addr());
 
-    let engine = Engine::open(Config::new().dir(env::temp_dir())).await?;
+    let engine = Engine::open(Config::new().dir(env::temp_dir()).scratch()).await?;
     let (_tracker, mut batches) =
         ReceiverTracker::builder().receiver(listener).start(&engine).await?;
 

@@ -63,7 +63,7 @@ pub enum ErrorKind {
 /// ```
 /// use blockyard::{Config, ErrorKind, StorageLevel, blocking::Engine};
 ///
-/// let config = Config::new().dir(std::env::temp_dir()).memory(1 << 20);
+/// let config = Config::new().dir(std::env::temp_dir()).scratch().memory(1 << 20);
 /// let engine = Engine::open(config)?;
 /// let error = engine.put("big", vec![0; 2 << 20], StorageLevel::MemoryOnly).unwrap_err();
 /// assert_eq!(error.kind(), ErrorKind::OutOfMemory);

@@ -9,7 +9,7 @@ use bytes::Bytes;
 /// ```
 /// # use blockyard::{Config, Engine, StorageLevel};
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// engine.put("cold", "bytes", StorageLevel::DiskOnly).await?;
 /// let status = engine.status("cold").await?.expect("it was just stored");
 /// assert!(status.on_disk && !status.in_memory);
@@ -85,7 +85,7 @@ impl PutOptions {
     /// use std::time::Duration;
     /// use blockyard::{Config, PutOptions, blocking::Engine};
     ///
-    /// let engine = Engine::open(Config::new().dir(std::env::temp_dir()))?;
+    /// let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch())?;
     /// engine.put("token", "secret", PutOptions::default().ttl(Duration::from_secs(3600)))?;
     /// assert!(engine.status("token")?.is_some_and(|status| status.expires_at.is_some()));
     /// # Ok::<(), blockyard::Error>(())

@@ -7,7 +7,7 @@
 //! use blockyard::{Config, Engine, StorageLevel};
 //!
 //! # #[tokio::main] async fn main() -> blockyard::Result<()> {
-//! let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+//! let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 //! engine.put("greeting", "hello", StorageLevel::MemoryAndDisk).await?;
 //! let block = engine.get("greeting").await?.expect("it was just stored");
 //! assert_eq!(block.into_bytes(), "hello");

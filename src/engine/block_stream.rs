@@ -18,7 +18,7 @@ use crate::{Block, BlockReader, Result};
 /// use futures_util::TryStreamExt;
 ///
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// engine.put("digits", "0123456789", StorageLevel::MemoryAndDisk).await?;
 /// let reader = engine.reader("digits").await?.expect("it was just stored");
 /// let stream = reader.into_stream(2..5)?;

@@ -3,7 +3,7 @@
 //! ```
 //! use blockyard::{Config, StorageLevel, blocking::Engine};
 //!
-//! let engine = Engine::open(Config::new().dir(std::env::temp_dir()))?;
+//! let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch())?;
 //! engine.put("rdd_1_0", vec![7; 4096], StorageLevel::DiskOnly)?;
 //! assert_eq!(engine.size("rdd_1_0")?, Some(4096));
 //! # Ok::<(), blockyard::Error>(())
@@ -29,7 +29,7 @@ use crate::{
 /// ```
 /// use blockyard::{Config, StorageLevel, blocking::Engine};
 ///
-/// let engine = Engine::open(Config::new().dir(std::env::temp_dir()))?;
+/// let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch())?;
 /// let handle = engine.clone();
 /// let worker = std::thread::spawn(move || handle.put("run-1", "sorted", StorageLevel::DiskOnly));
 /// worker.join().expect("it does not panic")?;
@@ -47,7 +47,7 @@ pub struct Engine(crate::Engine);
 /// # use blockyard::{Config, StorageLevel, blocking::Engine};
 /// use std::io::{self, Seek, SeekFrom};
 ///
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()))?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch())?;
 /// engine.put("digits", "0123456789", StorageLevel::DiskOnly)?;
 /// let mut reader = engine.reader("digits")?.expect("it was just stored");
 /// reader.seek(SeekFrom::End(-3))?;
@@ -63,7 +63,7 @@ pub struct BlockReader(crate::BlockReader);
 /// # use blockyard::{Config, StorageLevel, blocking::Engine};
 /// use std::io::Write;
 ///
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()))?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch())?;
 /// let mut writer = engine.writer("report", StorageLevel::DiskOnly)?;
 /// writeln!(writer, "{} rows", 42)?;
 /// writer.commit()?;

@@ -16,7 +16,7 @@ impl Engine {
     /// ```
     /// # use blockyard::{Config, Engine, StorageLevel};
     /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-    /// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+    /// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
     /// let load = || async { Ok::<_, std::io::Error>("rendered") };
     /// let page = engine.get_or_compute("page", StorageLevel::MemoryAndDisk, load).await?;
     /// assert_eq!(page.into_bytes(), "rendered");

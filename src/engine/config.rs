@@ -8,7 +8,8 @@ const CACHE_SYNC_INTERVAL: Duration = Duration::from_secs(1);
 /// As long as Kubernetes gives a process to stop.
 const CACHE_LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// The settings of an engine. Only [`dir`](Self::dir) is required, and all are checked at open.
+/// The settings of an engine, which are checked at open. It needs a [`dir`](Self::dir), and one of
+/// [`scratch`](Self::scratch), [`persistent`](Self::persistent) and [`cache`](Self::cache).
 ///
 /// ```
 /// use blockyard::{Config, SyncMode};
@@ -22,6 +23,7 @@ const CACHE_LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 #[must_use]
 pub struct Config {
     pub(super) dirs: Vec<PathBuf>,
+    pub(super) scratch: bool,
     pub(super) persistence: Option<SyncMode>,
     pub(super) create_if_missing: bool,
     pub(super) shards: Option<usize>,
@@ -99,6 +101,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             dirs: Vec::new(),
+            scratch: false,
             persistence: None,
             create_if_missing: true,
             shards: None,
@@ -123,7 +126,7 @@ impl Default for Config {
 }
 
 impl Config {
-    /// A scratch store with no directories yet.
+    /// The default settings, with no directory and no kind of store yet.
     pub fn new() -> Self {
         Self::default()
     }
@@ -139,10 +142,16 @@ impl Config {
         self
     }
 
-    /// Keeps blocks across restarts. Without this the store is scratch: it never syncs, and is
-    /// deleted when the engine stops.
+    /// Makes a temporary store: it never syncs, and is deleted when the engine stops. A later
+    /// [`persistent`](Self::persistent) or [`cache`](Self::cache) replaces this choice.
+    pub fn scratch(mut self) -> Self {
+        (self.scratch, self.persistence, self.cache) = (true, None, false);
+        self
+    }
+
+    /// Keeps blocks across restarts.
     pub fn persistent(mut self, sync: SyncMode) -> Self {
-        self.persistence = Some(sync);
+        (self.scratch, self.persistence) = (false, Some(sync));
         self
     }
 
@@ -166,7 +175,7 @@ impl Config {
     /// # Ok::<(), blockyard::BoxError>(())
     /// ```
     pub fn cache(mut self, quota_bytes: u64) -> Self {
-        self.cache = true;
+        (self.scratch, self.cache) = (false, true);
         self.persistence.get_or_insert(SyncMode::Interval(CACHE_SYNC_INTERVAL));
         self.lock_timeout.get_or_insert(CACHE_LOCK_TIMEOUT);
         self.disk_quota(quota_bytes)
@@ -198,7 +207,7 @@ impl Config {
     /// ```
     /// use blockyard::{Config, blocking::Engine};
     ///
-    /// let engine = Engine::open(Config::new().dir(std::env::temp_dir()).metrics("thumbnails"))?;
+    /// let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch().metrics("thumbnails"))?;
     /// # Ok::<(), blockyard::Error>(())
     /// ```
     #[cfg(feature = "metrics")]

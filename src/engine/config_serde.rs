@@ -70,7 +70,10 @@ impl Settings {
         let bytes = |size: Option<Typed<Size>>| size.map(|Typed(Size(bytes))| bytes);
         let config = Config::new()
             .dirs(self.dirs.into_iter().map(path))
-            .with(self.persistent.and_then(|it| it.0), Config::persistent)
+            .with(self.persistent, |config, Typed(sync)| match sync {
+                Some(sync) => config.persistent(sync),
+                None => config.scratch(),
+            })
             .with(bytes(self.cache), Config::cache)
             .with(self.create_if_missing, Config::create_if_missing)
             .with(self.lock_timeout.map(|it| it.0), Config::lock_timeout)

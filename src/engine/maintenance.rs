@@ -17,7 +17,7 @@ const VERIFY_DEPTH: usize = 64;
 /// ```
 /// # use blockyard::{Config, Engine, StorageLevel};
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// engine.put("a", "bytes", StorageLevel::DiskOnly).await?;
 /// let report = engine.verify(|so_far| println!("{} blocks", so_far.blocks)).await?;
 /// assert!(report.damaged.is_empty() && report.bytes == 5);

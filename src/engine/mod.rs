@@ -61,7 +61,7 @@ use crate::{Block, BlockId, BlockStatus, Result};
 /// use blockyard::{Config, Engine, StorageLevel};
 ///
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// let engine = Engine::open(Config::new().dir(std::env::temp_dir()).memory(64 << 20)).await?;
+/// let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch().memory(64 << 20)).await?;
 /// let handle = engine.clone();
 /// let put = async move { handle.put("logs/1", "started", StorageLevel::DiskOnly).await };
 /// tokio::spawn(put).await.expect("it does not panic")?;

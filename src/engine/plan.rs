@@ -79,7 +79,14 @@ impl Plan {
             config.segment_size.min((quota / lanes / SEGMENTS_PER_QUOTA).max(256 << 10));
 
         let durability = match config.persistence {
-            None => Durability::Scratch,
+            None if config.scratch => Durability::Scratch,
+            None => {
+                return Err(Error::invalid_config(
+                    "the kind of store was not chosen; call scratch() for one that is deleted at \
+                     stop, persistent(..) for one that keeps its blocks, or cache(..) for one that \
+                     evicts them (in a file: persistent = false, persistent = true, or cache = SIZE)",
+                ));
+            }
             Some(SyncMode::Always) => Durability::Always,
             Some(SyncMode::OnFlush) => Durability::OnFlush,
             Some(SyncMode::Interval(interval)) if interval.is_zero() => {
@@ -165,7 +172,7 @@ mod tests {
 
     fn cpus(config: Config, allowed: &[usize], parallelism: usize) -> Result<Vec<Option<usize>>> {
         let host = Host { cpus: allowed.to_vec(), parallelism, memory: 1 << 30, descriptors: 1024 };
-        Plan::new(config.dir("d"), &host).map(|plan| plan.cpus)
+        Plan::new(config.dir("d").scratch(), &host).map(|plan| plan.cpus)
     }
 
     #[test]

@@ -137,7 +137,7 @@ pub(super) fn check_size(target: &Target, size: u64) -> Result<()> {
 /// ```
 /// # use blockyard::{Config, Engine, ErrorKind, StorageLevel};
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// match engine.try_put("sample", "bytes", StorageLevel::MemoryAndDisk) {
 ///     Ok(pending) => pending.await?,
 ///     Err(error) if error.kind() == ErrorKind::Busy => println!("skipped under load"),

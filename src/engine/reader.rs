@@ -32,7 +32,7 @@ const WINDOW_BYTES: u64 = 1 << 20;
 /// use tokio::io::{AsyncReadExt, AsyncSeekExt};
 ///
 /// # #[tokio::main] async fn main() -> std::io::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// engine.put("digits", "0123456789", StorageLevel::DiskOnly).await?;
 /// let mut reader = engine.reader("digits").await?.expect("it was just stored");
 /// reader.seek(SeekFrom::End(-3)).await?;

@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Result};
 /// ```
 /// # use blockyard::{Config, Engine, StorageLevel};
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// let local = engine.clone();
 /// let work = || async move { local.put("near", "bytes", StorageLevel::MemoryOnly).await };
 /// let task = engine.spawn_on(engine.shard_of("near"), work).await?;

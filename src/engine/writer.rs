@@ -32,7 +32,7 @@ const CHUNK_BYTES: usize = 1 << 20;
 /// ```
 /// # use blockyard::{Config, Engine, StorageLevel};
 /// # #[tokio::main] async fn main() -> std::io::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// let mut writer = engine.writer("upload", StorageLevel::DiskOnly)?;
 /// writer.write_all(b"from a slice, ").await?;
 /// tokio::io::copy(&mut "or from any AsyncRead".as_bytes(), &mut writer).await?;

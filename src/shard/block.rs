@@ -21,7 +21,7 @@ use crate::memory::Entry;
 /// ```
 /// # use blockyard::{Config, Engine, PutOptions, StorageLevel};
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// let options = PutOptions::new(StorageLevel::MemoryOnly).metadata("text/plain");
 /// engine.put("note", "some bytes", options).await?;
 /// let block = engine.get("note").await?.expect("it was just stored");

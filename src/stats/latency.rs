@@ -16,7 +16,7 @@ const FINE_BITS: u32 = 3;
 /// ```
 /// use blockyard::{Config, StorageLevel, blocking::Engine};
 ///
-/// let engine = Engine::open(Config::new().dir(std::env::temp_dir()).shards(1))?;
+/// let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch().shards(1))?;
 /// engine.put("block", "bytes", StorageLevel::DiskOnly)?;
 /// let puts = &engine.stats()?.shards[0].put_latency;
 /// assert_eq!(puts.count(), 1);

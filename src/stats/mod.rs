@@ -14,7 +14,7 @@ pub use self::latency::Latency;
 /// ```
 /// # use blockyard::{Config, Engine, StorageLevel};
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// engine.put("a", "bytes", StorageLevel::MemoryOnly).await?;
 /// engine.get("a").await?;
 /// let stats = engine.stats().await?;

@@ -25,8 +25,8 @@ use crate::{BlockId, Engine, Error, ErrorKind, MemoryMode, Result, StorageLevel}
 /// ```
 /// # use blockyard::{Config, Engine};
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// # let driver = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
-/// # let executor = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let driver = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
+/// # let executor = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// let (original, copy) = (driver.broadcast::<Vec<u32>>(1), executor.broadcast::<Vec<u32>>(1));
 /// for index in 0..original.store(&vec![2, 3, 5]).await? {
 ///     copy.add_piece(original.piece(index).await?).await?;

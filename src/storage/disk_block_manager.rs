@@ -15,7 +15,7 @@ use crate::{BlockId, Engine, Error, PutOptions, Result};
 /// ```
 /// # use blockyard::{Config, Engine, StorageLevel};
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// let temp = engine.disk_block_manager().create_temp_local_block()?;
 /// std::fs::write(temp.path(), "written by other code")?;
 /// assert!(temp.commit("result", StorageLevel::DiskOnly).await?);

@@ -10,7 +10,7 @@ use crate::{Block, BlockWriter, Engine, Error, Result, StorageLevel};
 /// ```
 /// # use blockyard::{Config, Engine, Error};
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// let store = engine.disk_store();
 /// store.put("spill", async |writer| writer.write_all(b"sorted run").await).await?;
 /// assert_eq!(store.get_size("spill").await?, Some(10));

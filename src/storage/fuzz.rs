@@ -20,7 +20,8 @@ pub(crate) const TARGETS: &[Target] = &[
 
 /// Starting one for each input would take most of the time.
 static ENGINE: LazyLock<Engine> = LazyLock::new(|| {
-    wait(Engine::open(Config::new().dir(std::env::temp_dir()).shards(1).memory(1 << 20))).unwrap()
+    wait(Engine::open(Config::new().dir(std::env::temp_dir()).scratch().shards(1).memory(1 << 20)))
+        .unwrap()
 });
 
 /// The input is pieces, each without its own checksum. A value that comes back is the one that a

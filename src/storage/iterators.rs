@@ -29,7 +29,7 @@ impl Engine {
     /// ```
     /// # use blockyard::{Config, Engine, StorageLevel};
     /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-    /// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+    /// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
     /// let rows = (0..1000u32).map(|n| (n, n.to_string()));
     /// assert!(engine.put_iterator("rdd_3_0", rows, StorageLevel::MemoryAndDisk).await?.is_stored());
     ///

@@ -21,7 +21,7 @@ use crate::{Block, Engine, Error, MemoryMode, Result, StorageLevel};
 /// use blockyard::storage::PutOutcome;
 /// # use blockyard::{Config, Engine};
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// let engine = Engine::open(Config::new().dir(std::env::temp_dir()).memory(1 << 20)).await?;
+/// let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch().memory(1 << 20)).await?;
 /// let (store, task) = (engine.memory_store(), engine.memory_store().task(1));
 ///
 /// assert!(store.put_iterator_as_values(&task, "rdd_0_0", 0..1000u64).await?.is_stored());

@@ -14,7 +14,7 @@ use crate::{BoxError, Error, ErrorKind, Result};
 /// use blockyard::{BoxError, storage::Serializer};
 ///
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// struct BigEndian;
 ///
 /// impl Serializer<u32> for BigEndian {

@@ -30,7 +30,7 @@ const MAGIC: &[u8] = b"BYmap1";
 /// ```
 /// # use blockyard::{Config, Engine, StorageLevel};
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// let mut writer = engine.map_output_writer(0, 7, 4, StorageLevel::DiskOnly)?;
 /// writer.write(0, b"apples").await?;
 /// writer.write(2, b"pears").await?;

@@ -16,7 +16,7 @@ const CHUNK_BYTES: usize = 256 << 10;
 /// ```
 /// # use blockyard::{Config, Engine, StorageLevel};
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// assert!(engine.put_iterator("rdd_0_0", 1..=4_u64, StorageLevel::DiskOnly).await?.is_stored());
 /// let mut values = engine.get_values::<u64>("rdd_0_0").await?.expect("it was just stored");
 /// assert_eq!(values.next().await?, Some(1));

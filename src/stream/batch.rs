@@ -37,7 +37,7 @@ pub struct BlockingBatches(Batches);
 /// use blockyard::stream::{ReaderReceiver, ReceiverTracker};
 ///
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// let input = ReaderReceiver::new(&b"one line\n"[..]);
 /// let (_tracker, mut batches) = ReceiverTracker::builder().receiver(input).start(&engine).await?;
 /// let batch = batches.recv().await?.expect("there was a record");

@@ -32,7 +32,7 @@ pub(super) const FIRST_CAPACITY: usize = 1 << 20;
 /// use blockyard::stream::{Exit, Receiver, ReceiverSupervisor, ReceiverTracker};
 ///
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// struct Sensor;
 ///
 /// impl Receiver for Sensor {

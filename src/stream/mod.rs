@@ -10,7 +10,7 @@
 //! use blockyard::{Config, Engine};
 //!
 //! # #[tokio::main] async fn main() -> blockyard::Result<()> {
-//! let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+//! let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 //! let input = ReaderReceiver::new(&b"one\ntwo\r\nthree"[..]);
 //! let (_tracker, mut batches) = ReceiverTracker::builder().receiver(input).start(&engine).await?;
 //!

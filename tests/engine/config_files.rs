@@ -60,8 +60,8 @@ fn words_are_read_in_any_letter_case() {
     let minute = SyncMode::Interval(Duration::from_secs(60));
     for (text, expected) in [
         ("persistent = true", Config::new().persistent(SyncMode::Always)),
-        ("persistent = false", Config::new()),
-        ("persistent = 'False'", Config::new()),
+        ("persistent = false", Config::new().scratch()),
+        ("persistent = 'False'", Config::new().scratch()),
         ("persistent = 'Always'", Config::new().persistent(SyncMode::Always)),
         ("persistent = 'on_flush'", Config::new().persistent(SyncMode::OnFlush)),
         ("persistent = 'OnFlush'", Config::new().persistent(SyncMode::OnFlush)),

@@ -226,7 +226,7 @@ fn allowed_cpus() -> Vec<usize> {
 fn shards_stay_within_the_affinity_mask() {
     isolated(|dir| {
         let (cpu, mut mask) = (allowed_cpus().pop().unwrap(), CpuSet::new());
-        let config = Config::new().dir(dir);
+        let config = Config::new().scratch().dir(dir);
         let pinned = open(config.clone().pinning(Pinning::Cpus(vec![cpu])));
         let task = block_on(pinned.as_async().spawn_on(0, || async { allowed_cpus() }));
         assert_eq!(task.unwrap().wait().unwrap(), [cpu]);

@@ -159,7 +159,8 @@ fn flood(blocks: usize, size: usize) {
     const PER_BLOCK_ON_DISK: usize = 128;
     isolated(|dir| {
         let before = memory_figure("VmRSS");
-        let engine = open(blockyard::Config::new().dir(dir).shards(2).memory(BUDGET as u64));
+        let engine =
+            open(blockyard::Config::new().scratch().dir(dir).shards(2).memory(BUDGET as u64));
         for start in (0..blocks).step_by(10_000) {
             put_blocks(&engine, start..blocks.min(start + 10_000), size, MemoryAndDisk);
         }
@@ -186,7 +187,8 @@ fn resident_memory_is_bounded_under_a_flood_of_large_blocks() {
 fn freed_memory_stays_within_the_budget_and_returns_to_the_kernel_once_idle() {
     const BUDGET: usize = 256 * MIB;
     isolated(|dir| {
-        let engine = open(blockyard::Config::new().dir(dir).shards(2).memory(BUDGET as u64));
+        let engine =
+            open(blockyard::Config::new().scratch().dir(dir).shards(2).memory(BUDGET as u64));
         let (before, data) = (memory_figure("VmRSS"), payload(0, MIB));
         // The first shard sleeps on its spare memory while the second fills the budget.
         for shard in 0..2 {
@@ -205,7 +207,8 @@ fn resident_memory_is_bounded_when_large_blocks_take_the_place_of_tiny_ones() {
     const TINY: usize = 420_000;
     isolated(|dir| {
         let allowed = memory_figure("VmRSS") + BUDGET + BUDGET / 4;
-        let engine = open(blockyard::Config::new().dir(dir).shards(2).memory(BUDGET as u64));
+        let engine =
+            open(blockyard::Config::new().scratch().dir(dir).shards(2).memory(BUDGET as u64));
         for start in (0..TINY).step_by(10_000) {
             put_blocks(&engine, start..start + 10_000, 50, MemoryOnly);
         }

@@ -20,7 +20,7 @@ fn ten_million_lines_reach_a_slow_consumer_once_and_in_order_in_flat_memory() {
     const EACH: u64 = 2_500_000;
     isolated(|dir| {
         let before = memory_figure("VmHWM");
-        let engine = open(Config::new().dir(dir).shards(2).memory(64 * MIB as u64));
+        let engine = open(Config::new().scratch().dir(dir).shards(2).memory(64 * MIB as u64));
         let (address, listener) = listener();
         let mut running = Running::start(&engine, quick().receiver(listener));
         let senders = [0, 1, 2, 3].map(|connection| {

@@ -92,7 +92,7 @@ impl Sandbox {
 
 /// Two shards and 8 MiB on every host, and no directory yet.
 pub fn small() -> Config {
-    Config::new().shards(2).memory(8 << 20).segment_size(4 << 20)
+    Config::new().scratch().shards(2).memory(8 << 20).segment_size(4 << 20)
 }
 
 #[track_caller]

@@ -75,7 +75,7 @@ impl Args {
                 read().with_context(|| format!("cannot use {file:?}"))?
             }
             (None, Some(dir)) => Config::new().dir(dir).persistent(SyncMode::Always),
-            (None, None) => Config::new().dir(std::env::temp_dir()),
+            (None, None) => Config::new().dir(std::env::temp_dir()).scratch(),
         };
         Ok(self.memory.into_iter().fold(config, Config::memory))
     }

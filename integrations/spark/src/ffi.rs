@@ -37,7 +37,8 @@ extern "system" fn open<'local>(
             "blocking" => IoMode::Blocking,
             other => return Err(format!("there is no back end called {other:?}").into()),
         };
-        let mut config = Config::new().shards(shards.try_into()?).io(io).direct_io(direct_io);
+        let mut config =
+            Config::new().scratch().shards(shards.try_into()?).io(io).direct_io(direct_io);
         for index in 0..dirs.len(env)? {
             let dir = dirs.get_element(env, index)?;
             config = config.dir(dir.try_to_string(env)?);

@@ -18,7 +18,7 @@ use crate::{Config, Engine, ErrorKind, SyncMode};
 pub(super) type Answer = Result<Option<Vec<u8>>, ErrorKind>;
 
 pub(super) fn scratch() -> Config {
-    Config::new().dir("/a").shards(1).memory(1 << 20).segment_size(64 << 10)
+    Config::new().scratch().dir("/a").shards(1).memory(1 << 20).segment_size(64 << 10)
 }
 
 pub(super) fn persistent() -> Config {

@@ -146,6 +146,7 @@ impl Scenario {
 
     pub fn config(&self, layout: &Layout) -> Config {
         let config = Config::new()
+            .scratch()
             .dirs(&layout.dirs)
             .shards(layout.shards)
             .sub_dirs(layout.sub_dirs)

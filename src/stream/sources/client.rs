@@ -23,7 +23,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// use blockyard::stream::{ReceiverTracker, TcpClientReceiver};
 ///
 /// # #[tokio::main] async fn main() -> std::io::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// let server = TcpListener::bind("127.0.0.1:0")?;
 /// let client = TcpClientReceiver::new(server.local_addr()?);
 /// let (_tracker, mut batches) = ReceiverTracker::builder().receiver(client).start(&engine).await?;

@@ -29,7 +29,7 @@ const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 /// use blockyard::stream::{ReceiverTracker, TcpListenerReceiver};
 ///
 /// # #[tokio::main] async fn main() -> std::io::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// let listener = TcpListenerReceiver::bind("127.0.0.1:0")?.max_connections(16);
 /// let address = listener.local_addr();
 /// let (_tracker, mut batches) = ReceiverTracker::builder().receiver(listener).start(&engine).await?;

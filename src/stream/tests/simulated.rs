@@ -20,7 +20,8 @@ use crate::{Config, Error, SyncMode};
 /// One process's life, which ends after `steps` of I/O. Returns whether the log was finished first.
 fn live(machine: &Machine, random: &mut Rng, seen: &mut Seen, mut steps: u32) -> bool {
     let sync = [SyncMode::Always, SyncMode::OnFlush, SyncMode::Interval(ms(100))];
-    let config = Config::new().dirs(["/a", "/b"]).shards(random.usize(1..4)).memory(1 << 20);
+    let config =
+        Config::new().scratch().dirs(["/a", "/b"]).shards(random.usize(1..4)).memory(1 << 20);
     let config = config.segment_size(64 << 10).persistent(sync[random.usize(..3)]);
     let (mut faults, is_failing) = (random.fork(), random.u8(..3) == 0);
     machine.inject(move |fault, _| match fault {

@@ -28,7 +28,7 @@ use crate::{Error, Result};
 /// use blockyard::stream::{ReceiverTracker, TcpListenerReceiver};
 ///
 /// # #[tokio::main] async fn main() -> blockyard::Result<()> {
-/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir())).await?;
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
 /// let listener = TcpListenerReceiver::bind("127.0.0.1:0")?;
 /// let (tracker, mut batches) = ReceiverTracker::builder()
 ///     .receiver(listener)

@@ -335,6 +335,7 @@ impl Oracle {
     fn start(&mut self) {
         let Setup { sync, tuning, .. } = &self.setup;
         let config = Config::new()
+            .scratch()
             .dirs(&self.dirs)
             .io(self.io)
             .shards(tuning.shards)

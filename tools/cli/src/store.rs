@@ -60,6 +60,7 @@ impl StoreArgs {
     /// Every setting for a temporary store but its directories.
     pub fn config(&self) -> Config {
         self.override_settings(self.config_file.as_ref().map(|file| &file.for_temporary_store))
+            .scratch()
     }
 
     pub fn has_dirs(&self) -> bool {

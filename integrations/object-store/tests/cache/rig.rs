@@ -30,7 +30,7 @@ impl Rig {
 
     pub async fn with(configure: impl FnOnce(Config) -> Config) -> Self {
         let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
-        let config = configure(Config::new().dir(dir.path()).shards(2).memory(1 << 20));
+        let config = configure(Config::new().scratch().dir(dir.path()).shards(2).memory(1 << 20));
         let engine = Engine::open(config.clone()).await.unwrap();
         Self { engine, origin: Arc::default(), dir, config }
     }

@@ -46,11 +46,12 @@ enum Verdict<'a> {
 
 pub fn run(Args { store }: Args) -> Result<()> {
     let dirs = store.dirs_or_temp();
-    let probes: Vec<_> = dirs.iter().map(|dir| (dir.clone(), probe(Config::new(), dir))).collect();
+    let probes: Vec<_> =
+        dirs.iter().map(|dir| (dir.clone(), probe(Config::new().scratch(), dir))).collect();
     let usable = probes.iter().find_map(|(dir, it)| Some((dir.clone(), it.as_ref().ok()?.clone())));
     let usable = usable.or_else(|| {
         let temp = std::env::temp_dir();
-        probe(Config::new(), &temp).ok().map(|stats| (temp, stats))
+        probe(Config::new().scratch(), &temp).ok().map(|stats| (temp, stats))
     });
 
     let kernel = rustix::system::uname().release().to_string_lossy().into_owned();

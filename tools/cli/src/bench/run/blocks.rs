@@ -261,7 +261,7 @@ mod tests {
 
     async fn laid_out(options: &str) -> (Blocks, Plan, tempfile::TempDir) {
         let (dir, plan) = (tempfile::tempdir().unwrap(), plan_of(options));
-        let engine = Engine::open(Config::new().dir(dir.path()).shards(3)).await.unwrap();
+        let engine = Engine::open(Config::new().scratch().dir(dir.path()).shards(3)).await.unwrap();
         let blocks = Blocks::new(engine, &plan, &plan.stages).unwrap();
         let extents = Vec::from_iter(plan.instances().flat_map(|it| it.extents.clone()));
         blocks.lay_out(&extents).await.unwrap();
