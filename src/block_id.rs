@@ -106,19 +106,6 @@ impl<'a> BlockKind<'a> {
         Self::parse(name).unwrap_or(Self::Plain)
     }
 
-    /// Whether a cache may evict such a block, and time expire it. The others have no second source.
-    pub(crate) fn is_disposable(self) -> bool {
-        !matches!(
-            self,
-            Self::Stream { .. }
-                | Self::TempLocal { .. }
-                | Self::TempShuffle { .. }
-                | Self::Shuffle { .. }
-                | Self::ShuffleData { .. }
-                | Self::ShuffleIndex { .. }
-        )
-    }
-
     fn parse(name: &'a str) -> Option<Self> {
         let (family, rest) = name.split_once(['_', '-'])?;
         match (family, name.as_bytes()[family.len()]) {

@@ -167,6 +167,23 @@ impl Error {
         matches!(self.kind(), ErrorKind::Corrupt | ErrorKind::Lost)
     }
 
+    /// Whether the host refused this process a descriptor, a thread, memory or a file's size. That says
+    /// nothing about the disk.
+    pub(crate) fn is_host_limit(&self) -> bool {
+        let code = self.io_error().and_then(io::Error::raw_os_error);
+        matches!(
+            code,
+            Some(
+                libc::EMFILE
+                    | libc::ENFILE
+                    | libc::ENOMEM
+                    | libc::EAGAIN
+                    | libc::ENOBUFS
+                    | libc::EFBIG
+            )
+        )
+    }
+
     pub(crate) fn is_os(&self, kind: io::ErrorKind) -> bool {
         self.io_error().is_some_and(|cause| cause.kind() == kind)
     }

@@ -61,6 +61,8 @@ pub struct PutOptions {
     pub(crate) metadata: Bytes,
     pub(crate) serialized: Option<MemoryMode>,
     pub(crate) ttl: Option<Duration>,
+    pub(crate) is_protected: bool,
+    pub(crate) shape: Bytes,
 }
 
 impl PutOptions {
@@ -79,7 +81,6 @@ impl PutOptions {
 
     /// Has the block expire this long after it is stored, by the system's clock. From then on it is
     /// absent, also after a restart, and its space is reclaimed. Reads do not extend its life.
-    /// Stream, temp and shuffle blocks never expire.
     ///
     /// ```
     /// use std::time::Duration;
@@ -93,6 +94,21 @@ impl PutOptions {
     #[must_use]
     pub fn ttl(mut self, time_to_live: Duration) -> Self {
         self.ttl = Some(time_to_live);
+        self
+    }
+
+    /// Keeps a [cache](crate::Config::cache) from evicting the block from its disk. It is for a block
+    /// that has no second source. Stream blocks and map outputs are put this way.
+    #[must_use]
+    pub fn protected(mut self) -> Self {
+        self.is_protected = true;
+        self
+    }
+
+    /// Keeps the shape of the block's values with it, in at most
+    /// [`MAX_SHAPE_BYTES`](crate::limits::MAX_SHAPE_BYTES).
+    pub(crate) fn shape(mut self, shape: Bytes) -> Self {
+        self.shape = shape;
         self
     }
 

@@ -19,11 +19,13 @@
 compile_error!("blockyard needs 64-bit Linux");
 
 mod arena;
+mod barrier;
 mod block_id;
 mod disk;
 mod engine;
 mod error;
 mod expiry;
+mod flights;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod io;
@@ -31,6 +33,7 @@ mod level;
 pub mod limits;
 mod memory;
 mod offload;
+mod serial;
 mod shard;
 mod size;
 pub mod stats;

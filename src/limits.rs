@@ -11,6 +11,9 @@ pub const MAX_ID_BYTES: usize = 1024;
 /// The most metadata that a block carries, in bytes.
 pub const MAX_METADATA_BYTES: usize = 1024;
 
+/// The longest description of a block's typed values, in bytes.
+pub(crate) const MAX_SHAPE_BYTES: usize = 16 << 10;
+
 /// The largest block: 1 TiB.
 pub const MAX_BLOCK_BYTES: u64 = 1 << 40;
 

@@ -1,14 +1,16 @@
 //! Getting space back: choosing a segment, moving what still matters out of it, and deleting it.
 
 use std::cell::Cell;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::atomic::Ordering;
 
 use tokio::sync::{Mutex, Notify};
 
 use super::DiskStore;
-use super::failover::is_device_fault;
+use super::eviction::is_evictable;
 use super::format::Serial;
+use super::format::body::is_whole;
 use super::format::page::Catalog;
 use super::format::record::Record;
 use super::key::Key;
@@ -34,6 +36,8 @@ pub(super) struct Compaction {
     /// Writers have made garbage faster than it is reclaimed. Set only while a pass is running.
     behind: Cell<bool>,
     caught_up: Notify,
+    /// Some work has failed, for a cause that may pass.
+    pub stalled: Notify,
 }
 
 impl Compaction {
@@ -116,6 +120,15 @@ impl DiskStore {
 
     async fn compact_in_turn(&self) -> Result<bool> {
         let mut any = false;
+        let is_undeleted = |it: &Segment| {
+            it.phase.get() == Phase::Undeleted && self.may_free(it.file.dir, it.file.serial)
+        };
+        for segment in self.all_segments().into_iter().filter(|it| is_undeleted(it)) {
+            let _turn = self.compaction.turn.lock().await;
+            if is_undeleted(&segment) {
+                self.delete(&segment).await?;
+            }
+        }
         let most = self.site.segments.borrow().len();
         for _ in 0..2 * most {
             let _turn = self.compaction.turn.lock().await;
@@ -128,7 +141,7 @@ impl DiskStore {
                     outcome => outcome,
                 },
             };
-            pass_over_if_at_fault(&victim, outcome)?;
+            self.pass_over_if_at_fault(&victim, outcome)?;
             any = true;
         }
         Ok(any)
@@ -205,7 +218,7 @@ impl DiskStore {
             return Ok(());
         }
         // Whatever replaced or moved this segment's records must outlive a crash before it goes.
-        self.make_durable().await;
+        self.make_durable().await?;
         segment.readers.wait_for_none().await;
         if !self.may_free(segment.file.dir, segment.file.serial) {
             return Ok(());
@@ -235,42 +248,29 @@ impl DiskStore {
             tombstone_bytes += if record.put.is_none() { record.footprint() } else { 0 };
             records.extend(Some(record).filter(matters));
         }
-        let body = |record: &Record<'_>| {
-            let start = record.put.map_or(0, |put| u64::from(put.offset));
-            start..start + record.body_len() as u64
-        };
+
         records.sort_by_key(|record| body(record).start);
 
-        let (mut rest, mut window_bytes) = (&records[..], WINDOW_BYTES);
-        while let Some(first) = rest.first() {
-            if self.stopping.get() {
-                return Ok(false);
-            }
-            let start = body(first).start;
-            let count =
-                rest.iter().take_while(|record| body(record).end <= start + window_bytes).count();
-            let (group, later) = rest.split_at(count.max(1));
-            let end = group.iter().map(|record| body(record).end).max().unwrap_or(start);
-            let window = match self.read_segment(segment, start..end).await {
-                // A bad sector may lie between the records.
-                Err(error) if window_bytes > 0 && is_device_fault(&error) => {
-                    window_bytes = 0;
-                    continue;
-                }
-                window => window?,
+        if right != Right::Usual {
+            // The reserve is repaid only if every record can be moved.
+            let needed = records.iter().filter(|record| !self.may_drop(record));
+            self.read_bodies(segment, &Vec::from_iter(needed.copied()), async |_, _| Ok(()))
+                .await?;
+        }
+        let copy = async |mut record: Record<'_>, bytes: Option<&[u8]>| {
+            let Some(bytes) = bytes else {
+                return self.bury([(record.id, record.version)].into_iter(), right, |_| ()).await;
             };
-            for mut record in group.iter().copied() {
-                let lane = self.lane_with_room(&record, right).await?;
-                if matters(&record) {
-                    // The body moves with its checksums, so damage to it stays visible.
-                    let bytes =
-                        &window[(body(&record).start - start) as usize..][..record.body_len()];
-                    let home = lane.push(&mut record, |body, _| body.copy_from_slice(bytes));
-                    home.note_moved(segment, record.footprint());
-                    self.enter(&record, Some(&home));
-                }
+            let lane = self.lane_with_room(&record, right).await?;
+            if matters(&record) {
+                let home = lane.push(&mut record, |body, _| body.copy_from_slice(bytes));
+                home.note_moved(segment, record.footprint());
+                self.enter(&record, Some(&home));
             }
-            rest = later;
+            Ok(())
+        };
+        if !self.read_bodies(segment, &records, copy).await? {
+            return Ok(false);
         }
         if segment.live_bytes.get() > 0 || tombstone_bytes < segment.tombstone_bytes.get() {
             return Err(Error::corrupt(
@@ -279,6 +279,93 @@ impl DiskStore {
             ));
         }
         Ok(true)
+    }
+
+    /// Gives `visit` each of `records`, which are in the order of their bodies, with its verified body.
+    /// One that fails two reads has none if a cache may drop it, and is an error if it is still
+    /// current. `false` if the shard is stopping.
+    async fn read_bodies<'a>(
+        &self,
+        segment: &Segment,
+        records: &[Record<'a>],
+        visit: impl AsyncFn(Record<'a>, Option<&[u8]>) -> Result<()>,
+    ) -> Result<bool> {
+        let mut rest = records;
+        while let Some(first) = rest.first() {
+            if self.stopping.get() {
+                return Ok(false);
+            }
+            let start = body(first).start;
+            let count =
+                rest.iter().take_while(|record| body(record).end <= start + WINDOW_BYTES).count();
+            let (group, later) = rest.split_at(count.max(1));
+            let end = group.iter().map(|record| body(record).end).max().unwrap_or(start);
+            // A bad sector may lie between the records.
+            let window = self.read_segment(segment, start..end).await.ok();
+            for record in group {
+                let offset = (body(record).start - start) as usize;
+                let bytes = window.as_ref().map(|window| &window[offset..][..record.body_len()]);
+                if bytes.is_some_and(|bytes| self.is_intact(record, bytes)) {
+                    visit(*record, bytes).await?;
+                    continue;
+                }
+                let error = match self.read_segment(segment, body(record)).await {
+                    Ok(bytes) if self.is_intact(record, &bytes) => {
+                        visit(*record, Some(&bytes)).await?;
+                        continue;
+                    }
+                    Ok(_) => Error::corrupt(
+                        format!("{:?} fails its checksum", record.id),
+                        &segment.file.path,
+                    ),
+                    Err(error) => error,
+                };
+                if self.may_drop(record) && !error.is_host_limit() {
+                    visit(*record, None).await?;
+                } else if record.put.is_none() || self.is_current(record, segment) {
+                    return Err(error);
+                }
+            }
+            rest = later;
+        }
+        Ok(true)
+    }
+
+    fn is_intact(&self, record: &Record<'_>, body: &[u8]) -> bool {
+        record.put.is_none_or(|put| is_whole(body, &put, self.site.store.seed(record.version)))
+    }
+
+    fn may_drop(&self, record: &Record<'_>) -> bool {
+        self.site.settings.is_cache && is_evictable(record)
+    }
+
+    /// Only a fault in the segment itself is a reason to go on with others. It is tried again later.
+    pub(super) fn pass_over_if_at_fault(
+        &self,
+        victim: &Segment,
+        outcome: Result<()>,
+    ) -> Result<()> {
+        match outcome {
+            Err(error)
+                if error.path() == Some(&victim.file.path)
+                    && error.kind() != ErrorKind::DiskFull =>
+            {
+                tracing::warn!(%error, "this segment cannot be compacted now");
+                self.count_error(&error);
+                if victim.phase.get() == Phase::Sealed {
+                    victim.phase.set(Phase::Stuck);
+                }
+                self.compaction.stalled.notify_one();
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    pub(super) fn retry_stuck_segments(&self) {
+        for (_, segment) in self.site.segments.borrow().iter() {
+            segment.phase.update(|phase| if phase == Phase::Stuck { Phase::Sealed } else { phase });
+        }
     }
 
     pub(super) async fn read_catalog(&self, segment: &Segment) -> Result<Catalog> {
@@ -296,42 +383,44 @@ impl DiskStore {
 
     /// Lets go of a segment, and deletes it if no other shard holds it.
     pub(super) async fn release(&self, segment: &Segment) -> Result<()> {
-        let (site, file) = (&self.site, &segment.file);
         segment.phase.set(Phase::Released);
-        site.descriptors.close(file.serial);
-        if file.holders.fetch_sub(1, Ordering::AcqRel) == 1 {
-            if site.is_persistent() {
-                file.census.strike(&site.io).await?;
-                site.must_sync(file.dir, file.census.sync(&site.io)).await?;
-            }
-            site.io.remove(&file.path).await?;
-            // Tombstones are dropped on the strength of this deletion.
-            site.must_sync(file.dir, site.io.sync_dir(&site.store.segments_folder(file.dir)))
-                .await?;
-            file.allotment.set(0);
-            site.store.space.count_segments(file.dir, -1);
-            file.gone.store(true, Ordering::Release);
+        self.site.descriptors.close(segment.file.serial);
+        if segment.file.holders.fetch_sub(1, Ordering::AcqRel) == 1 {
+            return self.delete(segment).await;
         }
-        site.store.relief.note_gain();
-        if file.owner.is_none() {
-            site.store.compactors.iter().for_each(Notify::notify_one);
-        }
+        self.announce_gain(segment);
         Ok(())
+    }
+
+    async fn delete(&self, segment: &Segment) -> Result<()> {
+        let (site, file) = (&self.site, &segment.file);
+        segment.phase.set(Phase::Undeleted);
+        site.store.check_in_place(file.dir)?;
+        if site.is_persistent() {
+            file.census.strike(&site.io).await?;
+            site.must_sync(file.dir, file.census.sync(&site.io)).await?;
+        }
+        site.io.remove(&file.path).await?;
+        // Tombstones are dropped on the strength of this deletion.
+        site.must_sync(file.dir, site.io.sync_dir(&site.store.segments_folder(file.dir))).await?;
+        segment.phase.set(Phase::Released);
+        file.allotment.set(0);
+        site.store.space.count_segments(file.dir, -1);
+        file.gone.store(true, Ordering::Release);
+        self.announce_gain(segment);
+        Ok(())
+    }
+
+    fn announce_gain(&self, segment: &Segment) {
+        self.site.store.relief.note_gain();
+        if segment.file.owner.is_none() {
+            self.site.store.compactors.iter().for_each(Notify::notify_one);
+        }
     }
 }
 
-/// Only a fault in the segment itself is a reason to go on with others.
-pub(super) fn pass_over_if_at_fault(victim: &Segment, outcome: Result<()>) -> Result<()> {
-    match outcome {
-        Err(error)
-            if error.path() == Some(&victim.file.path) && error.kind() != ErrorKind::DiskFull =>
-        {
-            tracing::warn!(%error, "this segment cannot be compacted");
-            if victim.phase.get() == Phase::Sealed {
-                victim.phase.set(Phase::Stuck);
-            }
-            Ok(())
-        }
-        outcome => outcome,
-    }
+/// Where a record's body lies in its segment.
+fn body(record: &Record<'_>) -> Range<u64> {
+    let start = record.put.map_or(0, |put| u64::from(put.offset));
+    start..start + record.body_len() as u64
 }

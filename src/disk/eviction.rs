@@ -14,18 +14,19 @@ use futures_lite::future::yield_now;
 use smol_str::SmolStr;
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 
-use super::compaction::{OldestDead, pass_over_if_at_fault};
+use super::compaction::OldestDead;
 use super::format::Serial;
 use super::format::body::Layout;
-use super::format::record::{Namespace, Record, footprint};
+use super::format::record::{Namespace, Record, footprint, is_protected};
+use super::index::Location;
 use super::key::Key;
 use super::segment::{Phase, Segment};
 use super::site::Site;
 use super::space::Right;
-use super::{DiskSettings, DiskStore, Durability};
+use super::{DiskSettings, DiskStore};
 use crate::arena::PAGE;
 use crate::stats::DiskUsage;
-use crate::{BlockKind, Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Garbage goes before any block does, if it is this fraction of a segment. Chasing less would
 /// rewrite the cache many times over.
@@ -40,7 +41,7 @@ const YOUNG_FRACTION: u64 = 8;
 /// Tombstones may take this fraction of what blocks do, before the puts that they hide are purged.
 const TOMBSTONE_FRACTION: u64 = 8;
 
-/// Blocks looked at or buried before the shard's other work gets a turn.
+/// Blocks looked at before the shard's other work gets a turn.
 const BATCH: usize = 1024;
 
 /// The copies of blocks that a shard keeps in memory.
@@ -142,17 +143,20 @@ impl Hand {
     }
 
     /// Notes that the put `old`, if any, has given way to `record`.
-    pub fn note_change(&self, site: &Site, record: &Record<'_>, old: Option<(Serial, Layout)>) {
-        let Some(cache) = site.store.cache.as_ref().filter(|_| is_evictable(record)) else {
+    pub fn note_change(&self, site: &Site, record: &Record<'_>, old: Option<Location>) {
+        let Some(cache) = site.store.cache.as_ref().filter(|_| record.namespace == Namespace::User)
+        else {
             return;
         };
-        let gained = record.put.map_or(0, |put| weight(record.id, put.layout()));
-        let lost = old.map_or(0, |(_, layout)| weight(record.id, layout));
+        let new = record.put.filter(|_| is_evictable(record));
+        let old = old.filter(|old| !is_protected(record.id, old.extension()));
+        let gained = new.map_or(0, |put| weight(record.id, put.layout()));
+        let lost = old.map_or(0, |old| weight(record.id, old.layout()));
         self.evictable_bytes.update(|bytes| bytes + gained - lost);
         cache.holdings[site.shard].0.store(self.evictable_bytes.get(), SeqCst);
 
         let [_, next] = self.young_from.get();
-        if record.version >= next && old.is_none_or(|(version, _)| version != record.version) {
+        if record.version >= next && old.is_none_or(|old| old.version() != record.version) {
             self.put_since.update(|bytes| bytes + gained);
             if self.put_since.get() > self.evictable_bytes.get() / YOUNG_FRACTION {
                 self.young_from.set([next, record.version]);
@@ -163,12 +167,13 @@ impl Hand {
 }
 
 pub(super) fn is_evictable(record: &Record<'_>) -> bool {
-    record.namespace == Namespace::User && BlockKind::of(record.id).is_disposable()
+    record.namespace == Namespace::User
+        && record.put.is_some_and(|put| !is_protected(record.id, put.extension))
 }
 
 /// The space that a block takes, in its segment and its own file.
 fn weight(id: &str, layout: Layout) -> u64 {
-    footprint(id, layout, false) + if layout.packed { 0 } else { layout.size }
+    footprint(id, layout, false, false) + if layout.packed { 0 } else { layout.size }
 }
 
 impl DiskStore {
@@ -199,7 +204,7 @@ impl DiskStore {
     pub(super) async fn make_way(&self, copies: &dyn Copies) -> Result<bool> {
         let Some(cache) = &self.site.store.cache else { return Ok(false) };
         if let Some(victim) = self.most_gainful(GARBAGE_FRACTION) {
-            match pass_over_if_at_fault(&victim, self.compact_segment(&victim).await) {
+            match self.pass_over_if_at_fault(&victim, self.compact_segment(&victim).await) {
                 // Evicting own files takes next to no room.
                 Err(error) if error.kind() == ErrorKind::DiskFull => {}
                 outcome => return outcome.map(|()| true),
@@ -250,7 +255,7 @@ impl DiskStore {
             let Some(segment) = self.next_to_sweep() else { break };
             match self.sweep(&segment, search).await {
                 Ok(true) => return Ok(true),
-                outcome => pass_over_if_at_fault(&segment, outcome.map(drop))?,
+                outcome => self.pass_over_if_at_fault(&segment, outcome.map(drop))?,
             }
         }
         Ok(false)
@@ -263,7 +268,7 @@ impl DiskStore {
         let needed: u64 = segments.iter().map(|it| oldest.kept(it) - it.live_bytes.get()).sum();
         match segments.iter().find(|it| oldest.is_in(it) && self.may_compact(it)) {
             Some(victim) if needed > self.hand.evictable_bytes.get() / TOMBSTONE_FRACTION => {
-                pass_over_if_at_fault(victim, self.compact_segment(victim).await)
+                self.pass_over_if_at_fault(victim, self.compact_segment(victim).await)
             }
             _ => Ok(()),
         }
@@ -314,10 +319,7 @@ impl DiskStore {
             return Ok(false);
         }
         let evict_and_compact = async |right| {
-            for batch in packed.chunks(BATCH) {
-                self.bury(batch, search, right).await?;
-                yield_now().await;
-            }
+            self.evict_cold(&packed, search, right).await?;
             self.compact_by_right(segment, right).await
         };
         self.with_room_for(segment, evict_and_compact).await.map(|()| true)
@@ -337,38 +339,28 @@ impl DiskStore {
             if batch.is_empty() {
                 return Ok(false);
             }
-            if self.bury(&batch, search, Right::Relief(0)).await? {
+            if self.evict_cold(&batch, search, Right::Relief(0)).await? {
                 return self.reap().await.map(|()| true);
             }
         }
     }
 
     /// Removes those of `victims` that are still current and cold. `true` if there were any.
-    async fn bury(&self, victims: &[Victim], search: Search<'_>, right: Right) -> Result<bool> {
-        let (mut burials, mut outcome) = (Vec::new(), Ok(()));
-        for victim in victims.iter().filter(|victim| self.is_cold(victim, search)) {
-            match self.stage_burial(&victim.id, victim.version, Some(right)).await {
-                Ok(burial) => burials.extend(burial.map(|burial| (victim, burial))),
-                Err(error) => {
-                    outcome = Err(error);
-                    break;
-                }
-            }
-        }
-        // A remove that finds nothing writes nothing, so what it saw must be durable already.
-        if self.site.settings.durability == Durability::Always && !burials.is_empty() {
-            self.make_durable().await;
-        }
+    async fn evict_cold(
+        &self,
+        victims: &[Victim],
+        search: Search<'_>,
+        right: Right,
+    ) -> Result<bool> {
+        let cold = Vec::from_iter(victims.iter().filter(|victim| self.is_cold(victim, search)));
         let mut any = false;
-        for (victim, burial) in burials {
-            let is_sound = burial.dir().is_some_and(|dir| self.site.store.failure(dir).is_none());
-            if self.apply_burial(burial, is_sound) {
-                search.copies.discard(&victim.id);
-                self.site.count(victim.dir, DiskUsage { evictions: 1, ..DiskUsage::default() });
-                any = true;
-            }
-        }
-        outcome.map(|()| any)
+        let evicted = |place: usize| {
+            search.copies.discard(&cold[place].id);
+            self.site.count(cold[place].dir, DiskUsage { evictions: 1, ..DiskUsage::default() });
+            any = true;
+        };
+        self.bury(cold.iter().map(|victim| (&*victim.id, victim.version)), right, evicted).await?;
+        Ok(any)
     }
 
     /// Whether it is current, and has not been read since this was last asked.

@@ -3,8 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::DiskStore;
-use super::format::Serial;
-use crate::{BlockId, Result};
+use super::space::Right;
+use crate::{BlockId, ErrorKind, Result};
+
+/// Blocks removed under one commit.
+const BATCH: usize = 16 << 10;
 
 /// Expiry times by position in the index. They are kept apart, so that other blocks pay nothing.
 #[derive(Default)]
@@ -36,22 +39,25 @@ impl DiskStore {
         self.expiries.borrow().by_time.first().map(|&(expiry, _)| expiry)
     }
 
-    /// The block that expires first, if it has by `now`.
-    pub fn first_expired(&self, now: u64) -> Option<(BlockId, Serial)> {
-        // Until every shard has counted its files, a tombstone could take room that is not there.
-        if !self.site.store.is_counted() {
-            return None;
+    /// Removes the next blocks that have expired by `now`, durably, so that no clock that is set back
+    /// revives them. It gives `expired` each id, and says whether it found any.
+    pub async fn expire_some(&self, now: u64, mut expired: impl FnMut(&BlockId)) -> Result<bool> {
+        let due: Vec<_> = {
+            let (expiries, index) = (self.expiries.borrow(), self.index.borrow());
+            let due = expiries.by_time.range(..=(now, u32::MAX)).take(BATCH);
+            let block = |&(_, position): &(u64, u32)| {
+                let (key, location) = index.at(position);
+                Some((BlockId::new(key.user_name()?).ok()?, location.version()))
+            };
+            due.filter_map(block).collect()
+        };
+        let blocks = || due.iter().map(|(id, version)| (id.as_str(), *version));
+        let mut bury =
+            async |right| self.bury(blocks(), right, |place| expired(&due[place].0)).await;
+        match self.site.with_relief(async || bury(Right::Removal).await).await {
+            Err(error) if error.kind() == ErrorKind::DiskFull => bury(Right::Relief(0)).await?,
+            outcome => outcome?,
         }
-        let &(_, position) = self.expiries.borrow().by_time.first().filter(|it| it.0 <= now)?;
-        let index = self.index.borrow();
-        let (key, location) = index.at(position);
-        Some((BlockId::new(key.user_name()?).ok()?, location.version()))
-    }
-
-    /// Removes a version that has expired, and says whether it was still the current one. It waits
-    /// for no sync: if a crash brings the block back, it has expired all the same.
-    pub async fn expire(&self, id: &BlockId, version: Serial) -> Result<bool> {
-        let burial = self.stage_burial(id.as_str(), version, None).await?;
-        Ok(burial.is_some_and(|burial| self.apply_burial(burial, true)))
+        Ok(!due.is_empty())
     }
 }

@@ -11,9 +11,7 @@ use crate::{Error, ErrorKind, Result};
 
 /// Whether an error speaks of the directory or its device, and not of this process's limits.
 pub(super) fn is_device_fault(error: &Error) -> bool {
-    let code = error.io_error().and_then(std::io::Error::raw_os_error);
-    error.kind() == ErrorKind::Io
-        && !matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EFBIG))
+    error.kind() == ErrorKind::Io && !error.is_host_limit()
 }
 
 impl Store {

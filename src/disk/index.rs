@@ -5,26 +5,29 @@ use slab::Slab;
 
 use super::format::Serial;
 use super::format::body::Layout;
-use super::format::record::Put;
+use super::format::record::{Extension, Put, footprint};
 use super::key::Key;
 use crate::StorageLevel;
 
 /// Growing one table of millions would stall the shard, so there are many that grow in turn.
 const TABLES: usize = 64;
 
-const SIZE_BITS: u32 = 48;
-const METADATA_BITS: u32 = 12;
+const SIZE_BITS: u32 = 41;
+const METADATA_BITS: u32 = 16;
 const PACKED: u64 = 1 << (SIZE_BITS + METADATA_BITS);
 const CACHEABLE: u64 = PACKED << 1;
 const EXPIRES: u64 = PACKED << 2;
 const USED: u64 = PACKED << 3;
+const EXTENDED: u64 = PACKED << 4;
+const PROTECTED: u64 = PACKED << 5;
+const SHAPED: u64 = PACKED << 6;
 
 /// Where a block's record is, and enough of its header to read the body in one go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Location {
     counter: u64,
     /// The size, the metadata's length and the flags.
-    shape: u64,
+    bits: u64,
     epoch: u32,
     pub segment: u32,
     pub offset: u32,
@@ -33,13 +36,18 @@ pub(super) struct Location {
 
 impl Location {
     pub fn new(version: Serial, segment: u32, put: &Put) -> Self {
-        let packed = if put.file.is_none() { PACKED } else { 0 };
-        let cacheable = if put.level.uses_memory() { CACHEABLE } else { 0 };
-        let expires = if put.expires_at.is_some() { EXPIRES } else { 0 };
-        let shape =
-            put.size | u64::from(put.metadata_len) << SIZE_BITS | packed | cacheable | expires;
+        let flag = |flag: u64, set: bool| if set { flag } else { 0 };
+        let extension = |it: Extension| {
+            EXTENDED | flag(PROTECTED, it.is_protected) | flag(SHAPED, it.has_shape)
+        };
+        let bits = put.size
+            | u64::from(put.metadata_len) << SIZE_BITS
+            | flag(PACKED, put.file.is_none())
+            | flag(CACHEABLE, put.level.uses_memory())
+            | flag(EXPIRES, put.expires_at.is_some())
+            | put.extension.map_or(0, extension);
         let Serial { epoch, counter } = version;
-        Self { counter, shape, epoch, segment, offset: put.offset, checksum: put.checksum }
+        Self { counter, bits, epoch, segment, offset: put.offset, checksum: put.checksum }
     }
 
     pub fn version(&self) -> Serial {
@@ -48,29 +56,40 @@ impl Location {
 
     pub fn layout(&self) -> Layout {
         Layout {
-            size: self.shape % (1 << SIZE_BITS),
-            metadata_len: (self.shape >> SIZE_BITS) as usize % (1 << METADATA_BITS),
-            packed: self.shape & PACKED != 0,
+            size: self.bits % (1 << SIZE_BITS),
+            metadata_len: (self.bits >> SIZE_BITS) as usize % (1 << METADATA_BITS),
+            packed: self.bits & PACKED != 0,
         }
     }
 
+    pub fn footprint(&self, id: &str) -> u64 {
+        footprint(id, self.layout(), self.expires(), self.bits & EXTENDED != 0)
+    }
+
+    pub fn extension(&self) -> Option<Extension> {
+        (self.bits & EXTENDED != 0).then_some(Extension {
+            is_protected: self.bits & PROTECTED != 0,
+            has_shape: self.bits & SHAPED != 0,
+        })
+    }
+
     pub fn expires(&self) -> bool {
-        self.shape & EXPIRES != 0
+        self.bits & EXPIRES != 0
     }
 
     /// Notes whether the block has been read since eviction last looked, and returns the old note.
     pub fn set_used(&mut self, used: bool) -> bool {
         let was_used = self.is_used();
-        self.shape = self.shape & !USED | if used { USED } else { 0 };
+        self.bits = self.bits & !USED | if used { USED } else { 0 };
         was_used
     }
 
     pub fn is_used(&self) -> bool {
-        self.shape & USED != 0
+        self.bits & USED != 0
     }
 
     pub fn level(&self) -> StorageLevel {
-        if self.shape & CACHEABLE == 0 {
+        if self.bits & CACHEABLE == 0 {
             StorageLevel::DiskOnly
         } else {
             StorageLevel::MemoryAndDisk

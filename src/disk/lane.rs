@@ -12,14 +12,17 @@ use tokio::sync::{Mutex, MutexGuard, Notify};
 
 use super::Durability;
 use super::appender::{Appender, Lack, Pages, page_at, segment_len_for};
+use super::census::Entry;
+use super::format::Serial;
 use super::format::names::{SegmentName, Standing};
 use super::format::record::Record;
 use super::segment::{Phase, Segment, SegmentFile};
 use super::site::Site;
 use super::space::Right;
-use crate::Result;
+
 use crate::io::{File, Written};
 use crate::stats::DiskUsage;
+use crate::{Error, Result};
 
 /// How a lane buffers its writes.
 #[derive(Clone, Copy)]
@@ -59,13 +62,16 @@ pub(super) struct Lane {
 #[derive(Default)]
 struct State {
     appender: Option<Appender>,
+    /// The open segment, and its entry in the census.
+    census_entry: Option<(Serial, File)>,
     /// The right by which the open segment took its space from the reserve, until that is paid back.
     borrowed: Option<Right>,
     /// Writes that have started, in order, and the task that waits for the first.
     flights: VecDeque<(Extent, Written)>,
     lander: Option<Waker>,
     held_bytes: usize,
-    /// Writes that failed. Their blocks were acknowledged, so they are still read from here.
+    /// Writes that failed. Their blocks were acknowledged, so they are still read from here. Unless the
+    /// directory has failed, the next commit tries them again.
     stranded: Vec<Extent>,
     /// How many writes have started, how many of the first have landed, and how many are durable.
     started: u64,
@@ -77,6 +83,8 @@ struct State {
     unsynced: Vec<Tail>,
     /// Segments whose index has been sent.
     sealing: VecDeque<Tail>,
+    /// Those whose seal failed for a cause that may pass.
+    unsealed: Vec<(Tail, Error)>,
 }
 
 struct Extent {
@@ -110,6 +118,7 @@ impl Lane {
     pub fn has_room(&self, record: &Record<'_>) -> bool {
         let state = self.state.borrow();
         state.borrowed.is_none()
+            && state.stranded.is_empty()
             && self.site.store.failure(self.dir).is_none()
             && state.appender.as_ref().is_some_and(|open| open.lack(record) == Lack::Nothing)
     }
@@ -119,6 +128,11 @@ impl Lane {
         let mut turn = None;
         loop {
             self.site.store.check_writable(self.dir)?;
+            if !self.state.borrow().stranded.is_empty() {
+                turn = None;
+                Box::pin(self.commit()).await?;
+                continue;
+            }
             let (lack, held_bytes, sealing) = {
                 let state = self.state.borrow();
                 let lack =
@@ -208,19 +222,63 @@ impl Lane {
         while self.state.borrow().landed < started {
             self.progress.notified().await;
         }
-        self.site.store.check_writable(self.dir)?;
-
+        self.rewrite_stranded().await?;
         let (landed, tails) = {
             let mut state = self.state.borrow_mut();
             (state.landed, std::mem::take(&mut state.unsynced))
         };
         for Tail { segment, file, end } in tails {
-            self.site.must_sync(self.dir, self.site.io.sync(&file)).await?;
+            self.sync(&file).await?;
             self.site.count(self.dir, DiskUsage { syncs: 1, ..DiskUsage::default() });
+            if !file.is_at(file.path()) {
+                return Err(self.site.store.fail_as_deleted(self.dir));
+            }
+            self.note_durable(&segment).await;
             segment.durable_pages.set(page_at(end));
         }
         self.state.borrow_mut().synced = landed;
         Ok(())
+    }
+
+    /// Whatever its cause, a failure may have dropped acknowledged records for good.
+    async fn sync(&self, file: &File) -> Result<()> {
+        let outcome = self.site.must_sync(self.dir, self.site.io.sync(file)).await;
+        outcome.map_err(|error| self.site.store.fail(self.dir, error))
+    }
+
+    /// Repeats the writes that the host refused. The caller holds the turn to sync.
+    async fn rewrite_stranded(&self) -> Result<()> {
+        loop {
+            self.site.store.check_writable(self.dir)?;
+            let first = self
+                .state
+                .borrow()
+                .stranded
+                .first()
+                .map(|it| (it.tail.clone(), it.pages.offset, it.pages.bytes.clone()));
+            let Some((tail, offset, bytes)) = first else { return Ok(()) };
+            let write = async || self.site.io.write(&tail.file, offset, bytes.clone()).await;
+            // Some filesystems need free space even where they have reserved it.
+            let outcome = self.site.with_reserve(self.dir, Right::Relief(0), write).await;
+            outcome.map_err(|error| self.site.store.blame(self.dir, error))?;
+            let mut state = self.state.borrow_mut();
+            state.stranded.remove(0);
+            if self.site.is_persistent() {
+                state.note_unsynced(tail);
+            }
+        }
+    }
+
+    /// Tells the census where the last commit to the open segment began. Damage to that commit is
+    /// taken for a torn write, and anything missing before it for a loss.
+    async fn note_durable(&self, segment: &Segment) {
+        let entry = self.state.borrow().census_entry.clone();
+        if let Some((_, entry)) = entry.filter(|(serial, _)| *serial == segment.file.serial) {
+            let seed = self.site.store.seed(segment.file.serial);
+            // Recovery does without the note.
+            let _ =
+                Entry::note_durable(&self.site.io, &entry, segment.durable_pages.get(), seed).await;
+        }
     }
 
     /// Seals the open segment. The next append starts another.
@@ -228,8 +286,16 @@ impl Lane {
         let turn = self.take_room_turn().await;
         self.retire_segment()?;
         drop(turn);
+        self.retry_seals();
         self.wait_for_seals().await;
-        self.site.store.check_writable(self.dir)
+        self.site.store.check_writable(self.dir)?;
+        self.state.borrow().unsealed.last().map_or(Ok(()), |(_, error)| Err(error.clone()))
+    }
+
+    pub fn retry_seals(&self) {
+        let State { sealing, unsealed, .. } = &mut *self.state.borrow_mut();
+        sealing.extend(unsealed.drain(..).map(|(tail, _)| tail));
+        self.seal_wanted.notify_one();
     }
 
     /// Whether the open segment keeps space from a full store: it is wasteful, or compaction has
@@ -260,14 +326,18 @@ impl Lane {
                 state.held_bytes -= extent.pages.held;
                 self.progress.notify_waiters();
                 match outcome {
-                    Ok(()) if self.site.is_persistent() => {
-                        state.unsynced.retain(|tail| tail.segment.key != extent.tail.segment.key);
-                        state.unsynced.push(extent.tail);
-                    }
-                    Ok(()) => {}
-                    Err(error) => {
-                        self.site.store.fail(self.dir, error);
+                    Ok(()) if self.site.is_persistent() => state.note_unsynced(extent.tail),
+                    Ok(()) if extent.tail.file.is_at(extent.tail.file.path()) => {}
+                    Ok(()) => {
+                        self.site.store.fail_as_deleted(self.dir);
                         state.stranded.push(extent);
+                    }
+                    Err(error) => {
+                        self.site.store.blame(self.dir, error);
+                        // Zeros that were written again could land on a later write.
+                        if state.landed != state.blanking {
+                            state.stranded.push(extent);
+                        }
                     }
                 }
             }
@@ -277,8 +347,9 @@ impl Lane {
         .await
     }
 
-    /// Seals each retired segment, and calls `sealed`. It runs for as long as the lane is used.
-    pub async fn seal_segments(&self, sealed: impl Fn()) {
+    /// Seals each retired segment, and tells `ended` whether that worked. It runs for as long as the
+    /// lane is used.
+    pub async fn seal_segments(&self, ended: impl Fn(bool)) {
         loop {
             let next = self.state.borrow().sealing.front().cloned();
             let Some(tail) = next else {
@@ -290,9 +361,15 @@ impl Lane {
                     tail.segment.len.set(tail.end);
                     tail.segment.file.allotment.set(tail.end);
                     tail.segment.phase.set(Phase::Sealed);
-                    sealed();
+                    ended(true);
                 }
-                Err(error) => drop(self.site.store.fail(self.dir, error)),
+                Err(error) => {
+                    let error = self.site.store.blame(self.dir, error);
+                    if self.site.store.failure(self.dir).is_none() {
+                        self.state.borrow_mut().unsealed.push((tail, error));
+                        ended(false);
+                    }
+                }
             }
             self.state.borrow_mut().sealing.pop_front();
             self.progress.notify_waiters();
@@ -314,10 +391,15 @@ impl Lane {
         {
             self.progress.notified().await;
         }
+        if !self.state.borrow().stranded.is_empty() {
+            self.commit().await?;
+        }
         self.site.store.check_writable(self.dir)?;
         self.site.io.set_len(&tail.file, tail.end).await?;
-        self.site.must_sync(self.dir, self.site.io.sync(&tail.file)).await?;
-        self.enter_in_census(&tail.segment.file, Standing::Sealed).await
+        self.sync(&tail.file).await?;
+        // The next open brings the census up to date.
+        let _ = self.enter_in_census(&tail.segment.file, Standing::Sealed).await;
+        self.site.store.check_writable(self.dir)
     }
 
     async fn enter_in_census(&self, file: &SegmentFile, standing: Standing) -> Result<()> {
@@ -384,7 +466,7 @@ impl Lane {
         let index = self.state.borrow_mut().appender().close(self.site.buffers.take(index_len)?);
         let tail = self.send(index);
         let mut state = self.state.borrow_mut();
-        (state.appender, state.borrowed) = (None, None);
+        (state.appender, state.borrowed, state.census_entry) = (None, None, None);
         state.sealing.push_back(tail);
         self.seal_wanted.notify_one();
         Ok(())
@@ -394,6 +476,7 @@ impl Lane {
     /// stays, so that on a full disk smaller records can still use what is left of it.
     async fn start_segment(&self, least: u64, right: Right) -> Result<()> {
         let site = &self.site;
+        site.store.check_in_place(self.dir)?;
         let placement = site.settings.placement;
         let serial = site.next_serial();
         let name = SegmentName {
@@ -425,7 +508,12 @@ impl Lane {
                     site.store.seed(serial),
                     self.pacing.batch_bytes,
                 ));
-                self.enter_in_census(&new, Standing::Open).await
+                self.enter_in_census(&new, Standing::Open).await?;
+                if site.is_persistent() {
+                    let entry = new.census.open(&site.io).await.ok();
+                    self.state.borrow_mut().census_entry = entry.map(|entry| (serial, entry));
+                }
+                Ok(())
             }
             Err(error) => site.io.remove(&new.path).await.and(Err(error)),
         }
@@ -433,6 +521,13 @@ impl Lane {
 }
 
 impl State {
+    fn note_unsynced(&mut self, tail: Tail) {
+        match self.unsynced.iter_mut().find(|it| it.segment.key == tail.segment.key) {
+            Some(known) => known.end = known.end.max(tail.end),
+            None => self.unsynced.push(tail),
+        }
+    }
+
     fn is_blanking(&self) -> bool {
         self.landed < self.blanking
     }

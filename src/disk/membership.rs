@@ -1,92 +1,221 @@
 //! Checking that some directories are the whole of one persistent store, and starting its epoch.
 
-use std::io::ErrorKind::NotFound;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use super::DiskSettings;
+use super::census::{self, Census};
 use super::format::FORMAT_VERSION;
-use super::format::manifest::{Eras, Manifest, Member, Unreadable};
-use super::format::names::{CENSUS, MANIFESTS, SEGMENTS};
+use super::format::manifest::{CacheState, Eras, Manifest, Member};
+use super::format::names::{self, CENSUS, SEGMENTS, SegmentName};
+use super::manifests::{ManifestFiles, mark_epoch};
 use super::placement::Slot;
-use crate::io::{Buffers, File, Io, OpenMode, Root};
-use crate::limits::MAX_DIRS;
+use crate::io::{Buffers, Io, Root};
 use crate::stats::{Finding, FindingKind};
 use crate::{Error, ErrorKind, Result};
 
-/// Room for the most directories, each with the longest path.
-const MAX_MANIFEST_BYTES: u64 = 4200 * MAX_DIRS as u64;
-
+/// A store's directories and its next manifest. Nothing is written until the epoch begins.
 pub(super) struct Membership {
-    pub store: u128,
-    pub epoch: u32,
-    pub void_before: u32,
-    /// In the store's own order, whatever order they were given in.
-    pub roots: Vec<Root>,
+    pub manifest: Manifest,
     pub findings: Vec<Finding>,
+    /// In the store's own order, whatever order they were given in.
+    candidates: Vec<Candidate>,
+    is_cache: bool,
 }
 
 struct Candidate {
     root: Root,
-    manifest: Option<Manifest>,
-    /// The copy to overwrite last, because it is the one to fall back on.
-    best_copy: usize,
+    files: ManifestFiles,
     /// The folder is made after the manifests, so without it nothing was ever stored.
     has_segments: bool,
+    /// Its files show that every directory's manifest once reached this epoch.
+    reached: u32,
+    /// Its blocks may have been replaced or removed by records that it lacks.
+    is_outdated: bool,
 }
 
-/// Nothing is written unless every check passes.
-pub(super) async fn begin_epoch(
-    io: &Io,
-    buffers: &Buffers,
-    roots: Vec<Root>,
-    settings: DiskSettings,
-    retired: &[PathBuf],
-    entropy: u128,
-) -> Result<Membership> {
-    let (mut candidates, mut findings) = (Vec::new(), Vec::new());
-    for root in roots {
-        candidates
-            .push(Candidate::read(io, buffers, root, settings.is_cache, &mut findings).await?);
-    }
-    let mut current = agree(&candidates, settings, retired, entropy)?;
-    let lost = retire(&mut current, &candidates, settings.is_cache);
-    if settings.is_cache && !lost.is_empty() {
-        current.eras.void_before = current.eras.placed_since;
-    }
-    let is_placed_anew = !lost.is_empty() || current.members.len() != candidates.len();
-    findings.extend(lost);
-    for stale in candidates.iter().filter(|it| it.is_stale(&current)) {
-        findings.push(stale.empty(io).await?);
-    }
-
-    // Each directory has a durable manifest before another lists it, so a crash leaves none missing.
-    for (index, candidate) in candidates.iter_mut().enumerate() {
-        let dir = entropy.wrapping_add(1 + index as u128);
-        let manifest =
-            candidate.manifest.get_or_insert(Manifest { dir, ..current.clone() }).clone();
-        candidate.secure(io, &manifest).await?;
+impl Membership {
+    /// `entropy` names a new store and new directories.
+    pub async fn check(
+        io: &Io,
+        buffers: &Buffers,
+        roots: Vec<Root>,
+        settings: DiskSettings,
+        retired: &[PathBuf],
+        entropy: u128,
+    ) -> Result<Self> {
+        let (mut candidates, mut findings) = (Vec::new(), Vec::new());
+        for root in roots {
+            candidates.push(Candidate::read(io, buffers, root, settings, &mut findings).await?);
+        }
+        let last = agree(&candidates, settings, retired, entropy)?;
+        let mut membership =
+            Self { manifest: last.clone(), findings, candidates, is_cache: settings.is_cache };
+        let is_rolled_back = membership.find_outdated(settings)?;
+        membership.merge_manifests();
+        let has_lost_dirs = membership.list_members(entropy);
+        membership.plan_epoch(&last, settings, has_lost_dirs, is_rolled_back)?;
+        Ok(membership)
     }
 
-    let position = |candidate: &Candidate| {
-        current.members.iter().position(|member| Some(member.dir) == candidate.id())
-    };
-    candidates.sort_by_key(|candidate| position(candidate).unwrap_or(usize::MAX));
-    let member = |candidate: &Candidate| {
-        Some(Member { dir: candidate.id()?, path: candidate.root.path.clone() })
-    };
-    current.members = candidates.iter().filter_map(member).collect();
-    let exhausted =
-        || Error::new(ErrorKind::Unsupported, "the store has been opened too many times");
-    current.epoch = current.epoch.checked_add(1).ok_or_else(exhausted)?;
-    if is_placed_anew {
-        current.eras.placed_since = current.epoch;
+    pub fn roots(&self) -> Vec<Root> {
+        self.candidates.iter().map(|candidate| candidate.root.clone()).collect()
     }
-    for (candidate, member) in candidates.iter().zip(&current.members) {
-        candidate.replace(io, &Manifest { dir: member.dir, ..current.clone() }).await?;
+
+    /// Whether directory `dir` has any blocks that count.
+    pub fn has_blocks_in(&self, dir: usize) -> bool {
+        let candidate = &self.candidates[dir];
+        candidate.has_segments && !(self.is_cache && candidate.is_outdated)
     }
-    let roots = candidates.into_iter().map(|candidate| candidate.root).collect();
-    let Manifest { store, epoch, eras, .. } = current;
-    Ok(Membership { store, epoch, void_before: eras.void_before, roots, findings })
+
+    /// Writes the new manifest to every directory. A crash at any step leaves a store that opens.
+    pub async fn begin_epoch(&self, io: &Io) -> Result<()> {
+        for outdated in self.candidates.iter().filter(|candidate| candidate.is_outdated) {
+            match self.is_cache {
+                true => outdated.empty(io).await?,
+                false => Census::record_loss(io, &outdated.root.path, self.manifest.epoch).await?,
+            }
+        }
+        // Each directory has a durable manifest before another lists it, so a crash leaves none missing.
+        let members = || self.candidates.iter().zip(&self.manifest.members);
+        for (candidate, member) in members() {
+            let first = || Manifest {
+                dir: member.dir,
+                epoch: 0,
+                members: Vec::new(),
+                ..self.manifest.clone()
+            };
+            candidate
+                .files
+                .secure(io, &candidate.files.manifest.clone().unwrap_or_else(first))
+                .await?;
+        }
+        for (candidate, member) in members() {
+            candidate
+                .files
+                .replace(io, &Manifest { dir: member.dir, ..self.manifest.clone() })
+                .await?;
+        }
+        if self.is_cache || self.candidates.len() > 1 {
+            for candidate in &self.candidates {
+                mark_epoch(io, &candidate.root.path, self.manifest.epoch).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Marks the directories that the store has gone on without, and those that were put back from
+    /// an older copy. `true` if the blocks of the others are in doubt too.
+    fn find_outdated(&mut self, settings: DiskSettings) -> Result<bool> {
+        let reached = self.candidates.iter().map(|it| it.reached).max().unwrap_or(0);
+        let mut is_rolled_back = false;
+        for candidate in &mut self.candidates {
+            let (path, own) = (&candidate.root.path, candidate.files.manifest.as_ref());
+            let finding = |kind, detail: &str| Finding::new(kind, path, detail.to_owned());
+            let is_member = own.is_some_and(|own| lists(&self.manifest, own.dir));
+            if is_member && own.is_some_and(|own| own.epoch < reached) {
+                let loss = finding(
+                    FindingKind::LostRecords,
+                    "it was put back from an older copy, and lacks later puts and removes",
+                );
+                if !settings.opens_with_lost_records() {
+                    return Err(census::refusal(&loss));
+                }
+                self.findings.push(loss);
+                is_rolled_back = true;
+            } else if !is_member && candidate.has_segments {
+                if !settings.is_cache {
+                    let message = "was retired, and its old blocks must not come back; empty it to use it again";
+                    return Err(Error::invalid_config(message).at(path));
+                }
+                // If it has run without the others, it has seen removals that they have not.
+                is_rolled_back |= own
+                    .is_some_and(|own| own.members.iter().all(|it| !lists(&self.manifest, it.dir)));
+                self.findings.push(finding(
+                    FindingKind::LostDirectory,
+                    "its blocks may be out of date, so the cache drops them",
+                ));
+            } else {
+                continue;
+            }
+            candidate.is_outdated = true;
+        }
+        Ok(is_rolled_back)
+    }
+
+    /// A change to the manifest may have reached only some directories, so the most cautious counts.
+    fn merge_manifests(&mut self) {
+        let merged = &mut self.manifest;
+        for candidate in &self.candidates {
+            let Some(own) = &candidate.files.manifest else { continue };
+            merged.format = merged.format.max(own.format);
+            merged.cache.quota = merged.cache.quota.or(own.cache.quota);
+            if !candidate.is_outdated && lists(merged, own.dir) {
+                merged.eras = merged.eras.latest(own.eras);
+                merged.cache.is_running |= own.cache.is_running;
+                merged.cache.journals = merged.cache.journals.max(own.cache.journals);
+            }
+        }
+    }
+
+    /// Makes the directories that were given the members. `true` if that drops any.
+    fn list_members(&mut self, entropy: u128) -> bool {
+        let members = std::mem::take(&mut self.manifest.members);
+        let position =
+            |it: &Candidate| members.iter().position(|member| Some(member.dir) == it.id());
+        self.candidates.sort_by_key(|candidate| position(candidate).unwrap_or(usize::MAX));
+        for (number, candidate) in (1..).zip(&self.candidates) {
+            let dir = candidate.id().unwrap_or(entropy.wrapping_add(number));
+            self.manifest.members.push(Member { dir, path: candidate.root.path.clone() });
+        }
+        let (kind, cost) = match self.is_cache {
+            true => (FindingKind::LostDirectory, "the cache has lost the blocks that were here"),
+            false => (
+                FindingKind::LostRecords,
+                "the directory has been retired, and the puts and removes that it held are lost",
+            ),
+        };
+        let lost =
+            Vec::from_iter(members.iter().filter(|member| !lists(&self.manifest, member.dir)));
+        self.findings
+            .extend(lost.iter().map(|member| Finding::new(kind, &member.path, cost.to_owned())));
+        !lost.is_empty()
+    }
+
+    fn plan_epoch(
+        &mut self,
+        last: &Manifest,
+        settings: DiskSettings,
+        has_lost_dirs: bool,
+        is_rolled_back: bool,
+    ) -> Result<()> {
+        let latest =
+            |it: &Candidate| it.reached.max(it.files.manifest.as_ref().map_or(0, |own| own.epoch));
+        let exhausted =
+            || Error::new(ErrorKind::Unsupported, "the store has been opened too many times");
+        let latest = self.candidates.iter().map(latest).max().unwrap_or(0);
+        let Manifest { format, epoch, members, eras, cache, .. } = &mut self.manifest;
+        *epoch = latest.checked_add(1).ok_or_else(exhausted)?;
+        if settings.is_cache {
+            (*format, cache.quota) = (FORMAT_VERSION, settings.quota);
+        } else if cache.quota.is_some() {
+            let message = "another engine made the store a cache while this one opened it";
+            return Err(Error::new(ErrorKind::InUse, message).at(&members[0].path));
+        }
+        if settings.is_cache && (has_lost_dirs || is_rolled_back) {
+            // Without a clean stop, a failed directory may have had its changes written to the lost one.
+            eras.void_all_before(if cache.is_running { *epoch } else { eras.placed_since });
+            eras.void_before = if is_rolled_back { *epoch } else { eras.void_before };
+            cache.journals = 0;
+        }
+        if has_lost_dirs || is_rolled_back || members.len() != last.members.len() {
+            eras.placed_since = *epoch;
+        }
+        Ok(())
+    }
+}
+
+fn lists(manifest: &Manifest, dir: u128) -> bool {
+    manifest.members.iter().any(|member| member.dir == dir)
 }
 
 /// The newest manifest, or a first one, provided that the directories make one whole store.
@@ -97,26 +226,28 @@ fn agree(
     entropy: u128,
 ) -> Result<Manifest> {
     let known: Vec<_> =
-        candidates.iter().filter_map(|it| Some((it.manifest.as_ref()?, &*it.root.path))).collect();
-    let newest = known.iter().max_by_key(|(manifest, _)| manifest.epoch);
-    if let Some(&(newest, newest_path)) = newest {
-        for (index, (manifest, path)) in known.iter().enumerate() {
+        candidates.iter().filter_map(|it| Some((it.files.manifest.as_ref()?, it))).collect();
+    // An open that crashed raises the epoch of some manifests, but not what all have reached.
+    let newest = known.iter().max_by_key(|(manifest, it)| (it.reached, manifest.epoch));
+    if let Some(&(newest, Candidate { root: Root { path: newest_path, .. }, .. })) = newest {
+        for (index, (manifest, Candidate { root, .. })) in known.iter().enumerate() {
             if manifest.store != newest.store {
                 return Err(Error::invalid_config(format!(
                     "belongs to another store than {newest_path:?}"
                 ))
-                .at(path));
+                .at(&root.path));
             }
             if let Some((_, twin)) =
                 known[..index].iter().find(|(other, _)| other.dir == manifest.dir)
             {
-                return Err(Error::invalid_config(format!("is a copy of {twin:?}")).at(path));
+                return Err(Error::invalid_config(format!("is a copy of {:?}", twin.root.path))
+                    .at(&root.path));
             }
         }
         let is_present =
-            |member: &&Member| known.iter().any(|(manifest, _)| manifest.dir == member.dir);
+            |member: &Member| known.iter().any(|(manifest, _)| manifest.dir == member.dir);
         let is_retired = |member: &Member| {
-            settings.is_cache
+            settings.may_lose_dirs
                 || member.path.parent().is_some_and(|dir| retired.iter().any(|it| it == dir))
         };
         if let Some(missing) =
@@ -125,50 +256,25 @@ fn agree(
             let message = "this directory of the store is missing; give all of the store's directories, or retire it";
             return Err(Error::invalid_config(message).at(&missing.path));
         }
-        if let Some(stale) = candidates.iter().find(|it| it.is_stale(newest) && !settings.is_cache)
-        {
-            let message =
-                "was retired, and its old blocks must not come back; empty it to use it again";
-            return Err(Error::invalid_config(message).at(&stale.root.path));
-        }
     }
-    if let Some(empty) = candidates
-        .iter()
-        .find(|candidate| candidate.manifest.is_none() && !settings.create_if_missing)
+    if let Some(empty) =
+        candidates.iter().find(|it| it.files.manifest.is_none() && !settings.create_if_missing)
     {
         return Err(Error::new(ErrorKind::NoStore, "holds no store").at(&empty.root.path));
     }
-    let first =
-        Manifest { store: entropy, dir: 0, epoch: 0, members: Vec::new(), eras: Eras::default() };
+    let (members, eras, cache) = (Vec::new(), Eras::default(), CacheState::default());
+    let first = Manifest { format: 1, store: entropy, dir: 0, epoch: 0, members, eras, cache };
     Ok(newest.map_or(first, |&(manifest, _)| manifest.clone()))
-}
-
-/// Drops the members that are missing, and says what that costs.
-fn retire(current: &mut Manifest, candidates: &[Candidate], is_cache: bool) -> Vec<Finding> {
-    let is_missing = |member: &mut Member| candidates.iter().all(|it| it.id() != Some(member.dir));
-    let (kind, cost) = match is_cache {
-        true => (FindingKind::LostDirectory, "the cache has lost the blocks that were here"),
-        false => (
-            FindingKind::LostRecords,
-            "the directory has been retired, and the puts and removes that it held are lost",
-        ),
-    };
-    let retired = current.members.extract_if(.., is_missing);
-    retired.map(|member| Finding::new(kind, &member.path, cost.to_owned())).collect()
 }
 
 impl Candidate {
     fn id(&self) -> Option<u128> {
-        self.manifest.as_ref().map(|manifest| manifest.dir)
+        self.files.manifest.as_ref().map(|manifest| manifest.dir)
     }
 
-    /// Whether it holds blocks that the store has gone on without.
-    fn is_stale(&self, current: &Manifest) -> bool {
-        self.has_segments && current.members.iter().all(|member| Some(member.dir) != self.id())
-    }
-
-    /// Deletes its blocks, durably. It stays stale until a manifest lists it, so a crash is harmless.
-    async fn empty(&self, io: &Io) -> Result<Finding> {
+    /// Deletes its blocks, durably. It stays outdated until it has the new manifest, so a crash is
+    /// harmless.
+    async fn empty(&self, io: &Io) -> Result<()> {
         let is_ours =
             |name: &&String| [SEGMENTS, CENSUS].contains(&&name[..]) || Slot::is_folder_name(name);
         for folder in io.list(&self.root.path).await?.iter().filter(is_ours) {
@@ -178,90 +284,42 @@ impl Candidate {
             }
             io.sync_dir(&folder).await?;
         }
-        let detail = "its blocks may be out of date, so the cache has emptied it".to_owned();
-        Ok(Finding::new(FindingKind::LostDirectory, &self.root.path, detail))
+        Ok(())
     }
 
     async fn read(
         io: &Io,
         buffers: &Buffers,
         root: Root,
-        is_cache: bool,
+        settings: DiskSettings,
         findings: &mut Vec<Finding>,
     ) -> Result<Self> {
-        let has_segments = io.list(&root.path).await?.iter().any(|name| name == SEGMENTS);
-        let mut candidate = Self { root, manifest: None, best_copy: 0, has_segments };
-        let mut damaged = None;
-        for (copy, name) in MANIFESTS.into_iter().enumerate() {
-            let path = candidate.root.path.join(name);
-            match read_copy(io, buffers, &path).await? {
-                Ok(manifest)
-                    if candidate
-                        .manifest
-                        .as_ref()
-                        .is_some_and(|best| best.epoch >= manifest.epoch) => {}
-                Ok(manifest) => (candidate.manifest, candidate.best_copy) = (Some(manifest), copy),
-                Err(Unreadable::Damaged) => damaged = Some(path),
-                Err(Unreadable::Version(version)) => {
-                    let message = format!(
-                        "has format version {version}; this release reads up to {FORMAT_VERSION}"
-                    );
-                    return Err(Error::new(ErrorKind::Unsupported, message).at(&path));
-                }
-            }
+        let listed = io.list(&root.path).await?;
+        let has_segments = listed.iter().any(|name| name == SEGMENTS);
+        let (files, mut reached) = (ManifestFiles::read(io, buffers, &root.path).await?, 0);
+        if has_segments {
+            let segments = io.list(&root.path.join(SEGMENTS)).await?;
+            let segments =
+                segments.iter().filter_map(|name| Some(SegmentName::parse(name)?.serial.epoch));
+            let markers = listed.iter().filter_map(|name| names::parse_epoch_marker(name));
+            reached = segments.chain(markers).max().unwrap_or(0);
         }
-        if let Some(path) = damaged.filter(|_| has_segments) {
-            if candidate.manifest.is_none() && is_cache {
-                return Ok(candidate);
+        match (files.damaged.as_ref().filter(|_| has_segments), &files.manifest) {
+            (Some(path), Some(_)) => {
+                let detail = match settings.is_read_only {
+                    true => "this copy of the manifest is damaged",
+                    false => "this copy of the manifest was damaged, and has been rewritten",
+                };
+                findings.push(Finding::new(FindingKind::DamagedCopy, path, detail.to_owned()));
             }
-            if candidate.manifest.is_none() {
+            (Some(path), None) if !settings.may_lose_dirs => {
                 return Err(Error::corrupt(
                     "both copies of the manifest are missing or damaged",
-                    &path,
+                    path,
                 ));
             }
-            let detail = "this copy of the manifest was damaged, and has been rewritten".to_owned();
-            findings.push(Finding::new(FindingKind::DamagedCopy, &path, detail));
+            _ => {}
         }
-        Ok(candidate)
+        Ok(Self { root, files, has_segments, reached, is_outdated: false })
     }
-
-    /// Makes the copy to fall back on durable, and the names of both. What was read may have been
-    /// in the page cache alone, left by a killed process or a failed sync.
-    async fn secure(&self, io: &Io, manifest: &Manifest) -> Result<()> {
-        self.write_copy(io, self.best_copy, manifest).await?;
-        self.open_copy(io, 1 - self.best_copy).await?;
-        io.sync_dir(&self.root.path).await
-    }
-
-    /// Overwrites one copy after the other in place, which works on a full disk too.
-    async fn replace(&self, io: &Io, manifest: &Manifest) -> Result<()> {
-        self.write_copy(io, 1 - self.best_copy, manifest).await?;
-        self.write_copy(io, self.best_copy, manifest).await
-    }
-
-    async fn write_copy(&self, io: &Io, copy: usize, manifest: &Manifest) -> Result<()> {
-        let file = self.open_copy(io, copy).await?;
-        io.write(&file, 0, manifest.encode().into()).await?;
-        io.sync(&file).await
-    }
-
-    async fn open_copy(&self, io: &Io, copy: usize) -> Result<File> {
-        let mode = OpenMode { create: true, direct: false };
-        io.open(&self.root.path.join(MANIFESTS[copy]), mode).await
-    }
-}
-
-async fn read_copy(
-    io: &Io,
-    buffers: &Buffers,
-    path: &Path,
-) -> Result<Result<Manifest, Unreadable>> {
-    let file = match io.open(path, OpenMode { create: false, direct: false }).await {
-        Err(error) if error.is_os(NotFound) => return Ok(Err(Unreadable::Damaged)),
-        opened => opened?,
-    };
-    let len = io.len(&file).await?.min(MAX_MANIFEST_BYTES);
-    let (buffer, count) = io.read(&file, 0, buffers.take(len as usize)?).await?;
-    Ok(Manifest::decode(&buffer[..count]))
 }

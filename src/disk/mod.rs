@@ -1,6 +1,7 @@
 //! Spark's DiskStore for one shard: blocks packed into segments, or in files of their own.
 
 mod appender;
+mod burial;
 mod census;
 mod chores;
 mod compaction;
@@ -12,8 +13,10 @@ mod format;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod index;
+mod journal;
 mod key;
 mod lane;
+mod manifests;
 mod membership;
 mod own_file;
 mod placement;
@@ -26,11 +29,12 @@ mod scan;
 mod segment;
 mod site;
 mod space;
+mod stale;
 mod store;
 mod write;
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -46,9 +50,11 @@ pub(crate) use self::format::Serial;
 pub(crate) use self::format::names::is_safe_file_name;
 use self::format::record::Namespace;
 use self::index::{Index, Location};
+use self::journal::Journal;
 use self::key::Key;
 pub(crate) use self::key::Name;
 use self::lane::Lane;
+pub(crate) use self::manifests::remembered_quota;
 pub(crate) use self::own_file::FileWriter;
 use self::own_file::{OwnFile, OwnFiles};
 pub(crate) use self::placement::Placement;
@@ -82,10 +88,20 @@ pub(crate) struct DiskSettings {
     pub pack_below: u64,
     pub segment_size: u64,
     pub quota: Option<u64>,
-    /// It evicts at the quota, and opens without a directory that is lost.
+    /// It evicts at the quota, and drops what it cannot trust.
     pub is_cache: bool,
+    /// It opens without a directory that is lost. A store that only remembers being a cache does not.
+    pub may_lose_dirs: bool,
+    pub allows_lost_records: bool,
+    pub is_read_only: bool,
     /// How many files each shard may have open for reading.
     pub descriptors: usize,
+}
+
+impl DiskSettings {
+    fn opens_with_lost_records(&self) -> bool {
+        self.is_cache || self.allows_lost_records
+    }
 }
 
 pub(crate) struct DiskStore {
@@ -94,6 +110,9 @@ pub(crate) struct DiskStore {
     expiries: RefCell<Expiries>,
     calendar: Calendar,
     hand: Hand,
+    journal: Journal,
+    /// From recovery until a cache starts, the ids with a protected put that is no longer current.
+    superseded: Cell<HashSet<Key>>,
     /// The files of the current blocks that have one, by version.
     files: RefCell<BTreeMap<Serial, Rc<OwnFile>>>,
     /// The number and total size of users' blocks.
@@ -109,6 +128,8 @@ pub(crate) struct DiskStore {
     /// There is something to sync at the next interval.
     changed: Notify,
     stopping: Cell<bool>,
+    /// Some put or removal was appended, and then failed.
+    has_failed_change: Cell<bool>,
     /// How many directories had failed when it last looked, and the first serial given out since.
     frozen: Cell<(usize, Option<Serial>)>,
     findings: RefCell<Vec<Finding>>,
@@ -130,6 +151,8 @@ impl DiskStore {
             expiries: RefCell::default(),
             calendar,
             hand: Hand::new(site.store.epoch),
+            journal: Journal::new(site.clone()),
+            superseded: Cell::default(),
             files: RefCell::default(),
             blocks: Cell::new(0),
             payload_bytes: Cell::new(0),
@@ -141,6 +164,7 @@ impl DiskStore {
             reap_turn: Mutex::new(()),
             changed: Notify::new(),
             stopping: Cell::new(false),
+            has_failed_change: Cell::new(false),
             frozen: Cell::default(),
             findings: RefCell::default(),
             site,
@@ -165,6 +189,11 @@ impl DiskStore {
         self.findings.borrow().clone()
     }
 
+    /// A version above all that this shard has given out, in memory or on disk.
+    pub fn next_version(&self) -> Serial {
+        self.site.next_serial()
+    }
+
     pub fn version_of(&self, id: &BlockId) -> Option<Serial> {
         self.locate(id.into()).map(|location| location.version())
     }
@@ -174,6 +203,12 @@ impl DiskStore {
         let mut index = self.index.borrow_mut();
         let (position, location) = index.get_mut(&Key::new(Namespace::User, id.as_str()))?;
         Some((location.layout().size, location.level(), self.expiry_at(position, location)))
+    }
+
+    /// Whether it still has a block that has expired.
+    #[inline]
+    pub fn holds_expired(&self, id: &BlockId) -> bool {
+        self.calendar.has_passed(self.expiry_of(id))
     }
 
     pub fn expiry_of(&self, id: &BlockId) -> Option<u64> {
@@ -190,12 +225,16 @@ impl DiskStore {
         self.note_use(id);
     }
 
-    pub fn list(&self, prefix: &str) -> Vec<BlockId> {
+    pub fn list(&self, prefix: &str, now: u64) -> Vec<(BlockId, Serial)> {
         let index = self.index.borrow();
-        let alive = index.iter().filter(|&(position, _, it)| !self.has_expired(position, it));
-        let names =
-            alive.filter_map(|(_, key, _)| key.user_name()).filter(|it| it.starts_with(prefix));
-        names.filter_map(|name| BlockId::new(name).ok()).collect()
+        let alive = index
+            .iter()
+            .filter(|&(position, _, it)| self.expiry_at(position, it).is_none_or(|at| at > now));
+        let listed = alive.filter_map(|(_, key, location)| {
+            let name = key.user_name().filter(|name| name.starts_with(prefix))?;
+            Some((BlockId::new(name).ok()?, location.version()))
+        });
+        listed.collect()
     }
 
     pub fn list_internal(&self, prefix: &str) -> Vec<BlockId> {

@@ -138,6 +138,7 @@ impl OwnFiles {
 
     pub async fn create(&self, id: &str) -> Result<FileWriter> {
         let (site, slot) = (&self.site, self.site.settings.placement.slot(id));
+        site.check_changeable()?;
         let create = async |slot| self.create_in(slot).await;
         site.with_relief(async || site.store.with_failover(slot, &create).await).await
     }
@@ -148,6 +149,7 @@ impl OwnFiles {
 
     async fn create_in(&self, slot: Slot) -> Result<FileWriter> {
         let site = &self.site;
+        site.store.check_in_place(slot.dir)?;
         if !self.ready_slots.borrow().contains(&slot) {
             let root = &site.store.roots[slot.dir].path;
             site.io.create_dir(&slot.folder(root)).await?;
@@ -261,6 +263,9 @@ impl FileWriter {
         site.must_sync(own.dir, site.io.sync(file)).await?;
         if let Some(folder) = own.path.parent() {
             site.must_sync(own.dir, site.io.sync_dir(folder)).await?;
+        }
+        if !file.is_at(&own.path) {
+            return Err(site.store.fail_as_deleted(own.dir));
         }
         Ok((own, crcs))
     }

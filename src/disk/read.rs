@@ -11,6 +11,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::DiskStore;
 use super::format::body::{self, CHUNK, SUM_LEN};
+use super::format::record::is_protected;
 use super::format::{Seed, Serial};
 use super::index::Location;
 use super::key::Name;
@@ -19,18 +20,19 @@ use super::segment::{Hold, Phase, Segment};
 use crate::arena::{PAGE, Piece};
 use crate::io::File;
 use crate::stats::DiskUsage;
-use crate::{Error, Result, StorageLevel};
+use crate::{BlockId, Error, Result, StorageLevel};
 
 /// An own file is read in parts of this size, a few at a time.
 const PART_BYTES: u64 = 1 << 20;
 const PARTS_IN_FLIGHT: usize = 4;
 
 /// Verified bytes of a block.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Loaded {
     /// None is empty.
     pub pieces: SmallVec<[Bytes; 1]>,
     pub metadata: Box<[u8]>,
+    pub shape: Box<[u8]>,
 }
 
 /// One version of a block, which stays readable while this is held. It holds up compaction.
@@ -43,7 +45,8 @@ pub(crate) struct Found {
 /// One version of a block in its own file, which can be held for long.
 pub(crate) struct Lease {
     source: FileSource,
-    metadata: Box<[u8]>,
+    /// It has no pieces.
+    head: Loaded,
     sums: Vec<u8>,
 }
 
@@ -79,6 +82,21 @@ impl Found {
         self.location.version()
     }
 
+    pub fn is_protected(&self, id: &BlockId) -> bool {
+        is_protected(id.as_str(), self.location.extension())
+    }
+
+    /// A block with no bytes yet, from the verified metadata of its body.
+    fn head(&self, metadata: &[u8]) -> Result<Loaded> {
+        if !self.location.extension().is_some_and(|extension| extension.has_shape) {
+            return Ok(Loaded { metadata: metadata.into(), ..Loaded::default() });
+        }
+        let invalid =
+            || Error::corrupt("the block's shape is invalid", &self.hold.segment.file.path);
+        let (shape, metadata) = body::split_metadata(metadata).ok_or_else(invalid)?;
+        Ok(Loaded { metadata: metadata.into(), shape: shape.into(), ..Loaded::default() })
+    }
+
     /// The directory that holds its bytes.
     pub(super) fn dir(&self) -> usize {
         self.file.as_ref().map_or(self.hold.segment.file.dir, |file| file.dir)
@@ -86,8 +104,9 @@ impl Found {
 }
 
 impl Lease {
-    pub fn metadata(&self) -> &[u8] {
-        &self.metadata
+    /// The block's metadata and shape, with none of its bytes.
+    pub fn head(&self) -> Loaded {
+        self.head.clone()
     }
 }
 
@@ -111,9 +130,9 @@ impl DiskStore {
         };
         Box::pin(async {
             let trailer = self.read_trailer(found, chunks_of(&range)).await;
-            let (metadata, sums) = trailer.map_err(|error| self.explain(found, error))?;
+            let (head, sums) = trailer.map_err(|error| self.explain(found, error))?;
             let source = self.file_source(found, own);
-            Ok(Loaded { pieces: self.read_file(&source, &sums, range).await?, metadata })
+            Ok(Loaded { pieces: self.read_file(&source, &sums, range).await?, ..head })
         })
         .await
     }
@@ -122,7 +141,7 @@ impl DiskStore {
         let layout = found.location.layout();
         let span = if layout.has_table() { span_of(&range, layout.size) } else { 0..layout.size };
         let span = span.start as usize..span.end as usize;
-        let (window, metadata) = if span.end as u64 == layout.size {
+        let (window, head) = if span.end as u64 == layout.size {
             // The metadata and the table follow the payload, so one read gets everything.
             let window = self.read_body(found, span.start..layout.len()).await?;
             let part = |part: Range<usize>| &window[part.start - span.start..part.end - span.start];
@@ -135,38 +154,35 @@ impl DiskStore {
                     span.start,
                 )?;
             }
-            let metadata = part(layout.metadata()).into();
-            (window, metadata)
+            let head = found.head(part(layout.metadata()))?;
+            (window, head)
         } else {
             let reads = try_join(
                 self.read_body(found, span.clone()),
                 self.read_trailer(found, chunks_of(&range)),
             );
-            let (window, (metadata, sums)) = Box::pin(reads).await?;
+            let (window, (head, sums)) = Box::pin(reads).await?;
             self.check_packed(found, &window, &sums, span.start)?;
-            (window, metadata)
+            (window, head)
         };
         let pieces = match range.is_empty() {
             true => SmallVec::new(),
             false => smallvec![self.lend(window, span.start as u64, &range)],
         };
-        Ok(Loaded { pieces, metadata })
+        Ok(Loaded { pieces, ..head })
     }
 
     /// `None` if the block is packed, and so small enough to read whole.
     pub async fn lease(&self, found: &Found) -> Result<Option<Lease>> {
         let Some(own) = &found.file else { return Ok(None) };
         let trailer = self.read_trailer(found, chunks_of(&(0..found.size()))).await;
-        let (metadata, sums) = trailer.map_err(|error| self.explain(found, error))?;
-        Ok(Some(Lease { source: self.file_source(found, own), metadata, sums }))
+        let (head, sums) = trailer.map_err(|error| self.explain(found, error))?;
+        Ok(Some(Lease { source: self.file_source(found, own), head, sums }))
     }
 
     pub async fn read_leased(&self, lease: &Lease, range: Range<u64>) -> Result<Loaded> {
         let sums = &lease.sums[chunks_of(&range).start * SUM_LEN..];
-        Ok(Loaded {
-            pieces: self.read_file(&lease.source, sums, range).await?,
-            metadata: lease.metadata.clone(),
-        })
+        Ok(Loaded { pieces: self.read_file(&lease.source, sums, range).await?, ..lease.head() })
     }
 
     /// Checks all of a block, of any size.
@@ -214,11 +230,7 @@ impl DiskStore {
     }
 
     /// The verified metadata, and the checksums of `chunks`.
-    async fn read_trailer(
-        &self,
-        found: &Found,
-        chunks: Range<usize>,
-    ) -> Result<(Box<[u8]>, Vec<u8>)> {
+    async fn read_trailer(&self, found: &Found, chunks: Range<usize>) -> Result<(Loaded, Vec<u8>)> {
         let layout = found.location.layout();
         let (metadata, sums) = (layout.metadata(), layout.sums(chunks));
         let (metadata, sums): (Box<[u8]>, _) = if sums.start - metadata.end < PAGE {
@@ -230,7 +242,7 @@ impl DiskStore {
             (metadata[..].into(), sums.to_vec())
         };
         self.check_head(found, &metadata)?;
-        Ok((metadata, sums))
+        Ok((found.head(&metadata)?, sums))
     }
 
     async fn read_body(&self, found: &Found, part: Range<usize>) -> Result<Window> {

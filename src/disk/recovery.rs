@@ -1,15 +1,16 @@
 //! Rebuilding one shard's index from the segments.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::{StreamExt, stream};
 
 use super::DiskStore;
-use super::eviction::is_evictable;
+
 use super::format::Serial;
-use super::format::record::Record;
+use super::format::record::{Extension, Record, is_protected};
 use super::index::Index;
 use super::key::Key;
 use super::scan::Contents;
@@ -25,12 +26,18 @@ struct Replay {
     tombstones: Index<Serial>,
     /// By version, the own files of the puts that are current so far.
     files: BTreeMap<Serial, (Serial, u64, String)>,
+    /// In a cache, the ids that have a protected put which is no longer current.
+    superseded: HashSet<Key>,
 }
 
 impl DiskStore {
     pub(super) async fn recover(&mut self, hasher: ahash::RandomState) -> Result<()> {
         let site = self.site.clone();
-        let mut replay = Replay { tombstones: Index::new(hasher), files: BTreeMap::new() };
+        let mut replay = Replay {
+            tombstones: Index::new(hasher),
+            files: BTreeMap::new(),
+            superseded: HashSet::new(),
+        };
         let mut findings = if site.shard == 0 { site.store.findings.clone() } else { Vec::new() };
         let ours = site
             .store
@@ -40,10 +47,10 @@ impl DiskStore {
         let load = async |file: &Arc<SegmentFile>| {
             let descriptor = site.open_segment(file).await?;
             let reader = site.segment_reader(file, &descriptor.file);
-            let contents = match file.owner {
-                Some(_) => reader.recover(file).await?,
-                // It was recovered with the store.
-                None => reader.contents().await?,
+            // A shared segment was sealed when the store opened, unless that is read-only.
+            let contents = match file.owner.is_some() || site.settings.is_read_only {
+                true => reader.recover(file).await?,
+                false => reader.contents().await?,
             };
             Ok::<_, Error>((file.clone(), contents))
         };
@@ -61,7 +68,8 @@ impl DiskStore {
             self.files.get_mut().insert(version, Rc::new(self.own_files.adopt(name, place, size)));
         }
         let records_lost = findings.iter().any(|finding| finding.kind == FindingKind::LostRecords);
-        for (name, place) in site.store.finish_recovery(records_lost) {
+        site.store.doubts.has_lost_changes.fetch_or(records_lost, Relaxed);
+        for (name, place) in site.store.finish_recovery(records_lost && !site.settings.is_cache) {
             // An orphan that cannot be measured can still be deleted.
             let measure = async {
                 site.io.len(&site.io.open(&place.1, site.store.mode(place.0)).await?).await
@@ -72,7 +80,7 @@ impl DiskStore {
         findings.iter().for_each(|finding| tracing::warn!(%finding, "recovery found a fault"));
         tracing::debug!(blocks = self.len(), "recovered");
         self.findings = findings.into();
-        site.store.finish_counting();
+        self.superseded = replay.superseded.into();
         Ok(())
     }
 
@@ -84,7 +92,12 @@ impl DiskStore {
     ) -> Result<()> {
         file.allotment.set(contents.len);
         self.site.store.space.note_segment(file.dir, contents.len);
-        let segment = self.site.add_segment(file, Phase::Sealed, contents.len);
+        let phase = if contents.is_sealed || !self.site.settings.is_read_only {
+            Phase::Sealed
+        } else {
+            Phase::Open
+        };
+        let segment = self.site.add_segment(file, phase, contents.len);
         let (mut all_bytes, mut our_bytes) = (0, 0);
         for record in contents.catalog.records() {
             let record = record.ok_or_else(|| {
@@ -98,7 +111,10 @@ impl DiskStore {
         }
         segment.written_bytes.set(our_bytes);
         if our_bytes == 0 {
-            return self.release(&segment).await;
+            return match self.site.settings.is_read_only {
+                true => Ok(()),
+                false => self.release(&segment).await,
+            };
         }
         segment
             .len
@@ -115,14 +131,28 @@ impl DiskStore {
             Some(current) => current > record.version,
             None => replay.tombstones.get(&key).is_some_and(|&it| it >= record.version),
         };
-        let is_void = record.version.epoch < self.site.store.void_before && is_evictable(record);
-        if is_superseded || is_void {
+        let (doubts, settings) = (&self.site.store.doubts, &self.site.settings);
+        if settings.is_cache
+            && settings.placement.dirs > 1
+            && record.version.epoch >= doubts.eras.placed_since
+            && settings.placement.slot(record.id).dir != segment.file.dir
+        {
+            doubts.has_failed_over.store(true, Relaxed);
+        }
+        let mut note_dead = |extension: Option<Extension>| {
+            if settings.is_cache && is_protected(record.id, extension) {
+                replay.superseded.insert(key.clone());
+            }
+        };
+        if is_superseded {
+            record.put.inspect(|put| note_dead(put.extension));
             return match record.put {
                 Some(_) => segment.note_dead(record.version),
                 None => segment.note_tombstone(record.version, record.footprint()),
             };
         }
         if let Some(replaced) = self.enter(record, Some(segment)) {
+            note_dead(replaced.extension());
             replay.files.remove(&replaced.version());
         }
         match record.put {

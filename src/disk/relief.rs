@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use tokio::sync::{Mutex, Notify};
 
 use super::DiskStore;
-use super::compaction::{OldestDead, pass_over_if_at_fault};
+use super::compaction::OldestDead;
 use super::eviction::{Cache, Copies};
 use super::segment::{Segment, SegmentFile};
 use super::site::Site;
@@ -134,7 +134,9 @@ impl DiskStore {
             }
         }
         match self.most_gainful(GAIN_FRACTION) {
-            Some(victim) => pass_over_if_at_fault(&victim, self.compact_segment(&victim).await),
+            Some(victim) => {
+                self.pass_over_if_at_fault(&victim, self.compact_segment(&victim).await)
+            }
             None => Ok(()),
         }
     }

@@ -21,13 +21,15 @@ impl DiskStore {
     /// Compacts every segment that an audit finds fault with, accepts what is lost for good, and
     /// returns the faults.
     pub async fn repair(&self) -> Result<Vec<Finding>> {
+        self.site.check_changeable()?;
         let _turn = self.compaction.turn.lock().await;
         let mut findings = self.findings();
         for segment in self.all_segments() {
             let faults = self.audit_segment(&segment).await?;
             if !faults.is_empty() || segment.phase.get() == Phase::Stuck {
                 self.site.store.check_writable(segment.file.dir)?;
-                self.compact_segment(&segment).await?;
+                // A block that the device cannot read stays, and so does its segment.
+                self.pass_over_if_at_fault(&segment, self.compact_segment(&segment).await)?;
             }
             findings.extend(faults);
         }

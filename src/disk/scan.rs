@@ -11,10 +11,11 @@ use super::format::page::{Catalog, Head, Kind};
 use super::format::record::Record;
 use super::format::{Seed, body};
 use super::segment::SegmentFile;
+use super::{DiskSettings, census};
 use crate::arena::{PAGE, Piece};
 use crate::io::{Buffers, File, Io};
 use crate::stats::{Finding, FindingKind};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 const PAGES_PER_READ: u32 = 256;
 
@@ -22,13 +23,16 @@ const PAGES_PER_READ: u32 = 256;
 const MAX_PAGES: u64 = (1 << 32) / PAGE as u64;
 
 /// More unreadable pages in one segment are a dead device, and each can take it seconds.
-const MAX_BAD_PAGES: u32 = 64;
+const MAX_BAD_PAGES: usize = 64;
+
+/// How often pages are read, at most, to get the same bytes twice in a row.
+const MAX_READS: usize = 5;
 
 /// What to do about a page that the device cannot read.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum BadPages {
     Fail,
-    /// Takes it for noise. Only a caller that changes nothing may.
+    /// Takes it for noise, and tells the caller.
     Skip,
 }
 
@@ -37,6 +41,7 @@ pub(super) struct SegmentReader<'a> {
     pub buffers: &'a Buffers,
     pub file: &'a File,
     pub seed: Seed,
+    pub settings: &'a DiskSettings,
 }
 
 pub(super) struct Contents {
@@ -44,11 +49,20 @@ pub(super) struct Contents {
     /// The length of the file.
     pub len: u64,
     pub findings: Vec<Finding>,
+    pub is_sealed: bool,
+}
+
+impl Contents {
+    fn sealed(catalog: Catalog, len: u64) -> Self {
+        Self { catalog, len, findings: Vec::new(), is_sealed: true }
+    }
 }
 
 /// What a walk over every page found.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 struct Survey {
+    /// The whole pages in the file.
+    pages: u32,
     /// By first page.
     frames: BTreeMap<u32, Frame>,
     /// The pages before this one were durable, so a fault among them is damage and not a crash.
@@ -61,9 +75,10 @@ struct Survey {
     was_sealed: bool,
     /// The file ends inside a page, or with a frame. No file of ours does.
     is_cut: bool,
-    unreadable_pages: u32,
+    unreadable: Vec<u32>,
 }
 
+#[derive(PartialEq)]
 struct Frame {
     end: u32,
     records: Vec<u8>,
@@ -71,8 +86,8 @@ struct Frame {
 }
 
 impl SegmentReader<'_> {
-    /// The segment's records, with the segment sealed and durable. Sealing settles what a crash
-    /// left in doubt, so that every later open sees the same.
+    /// The segment's records, with the segment durable, and sealed unless the store is read-only.
+    /// Sealing settles what a crash left in doubt, so that every later open sees the same.
     pub async fn recover(&self, segment: &SegmentFile) -> Result<Contents> {
         let len = self.io.len(self.file).await?;
         let index = match self.read_index(len).await {
@@ -83,22 +98,18 @@ impl SegmentReader<'_> {
         };
         let contents = match index {
             Some(catalog) if segment.standing == Some(Standing::Sealed) => {
-                return Ok(Contents { catalog, len, findings: Vec::new() });
+                return Ok(Contents::sealed(catalog, len));
             }
-            Some(catalog) => Contents { catalog, len, findings: Vec::new() },
-            None => {
-                let survey = self.survey(len, BadPages::Fail).await?;
-                let mut contents = self.salvage(&survey, segment, len).await?;
-                if survey.frames.is_empty() {
-                    // It is about to be deleted, and on a full disk may have no room for an index.
-                    return Ok(contents);
-                }
-                contents.len = self.append_index(&contents.catalog, &survey).await?;
-                contents
-            }
+            Some(catalog) => Contents::sealed(catalog, len),
+            None => self.salvage(segment, len).await?,
         };
-        self.io.sync(self.file).await?;
-        segment.census.record(self.io, Standing::Sealed).await?;
+        if self.settings.is_read_only {
+            // Some read-only filesystems refuse a sync, and have nothing to write.
+            let _ = self.io.sync(self.file).await;
+        } else if contents.is_sealed {
+            self.io.sync(self.file).await?;
+            segment.census.record(self.io, Standing::Sealed).await?;
+        }
         Ok(contents)
     }
 
@@ -108,18 +119,21 @@ impl SegmentReader<'_> {
         let catalog = match self.read_index(len).await {
             Ok(Some(catalog)) => catalog,
             Ok(None) => {
-                let survey = self.survey(len, BadPages::Fail).await?;
-                self.collect_whole_records(&survey, &mut Vec::new()).await?
+                let survey = self.confirmed_survey(len).await?;
+                self.collect_whole_records(&survey, &mut Vec::new(), false).await?
             }
             Err(error) => return self.read_around_index(len, error).await,
         };
-        Ok(Contents { catalog, len, findings: Vec::new() })
+        Ok(Contents::sealed(catalog, len))
     }
 
     /// Checks every copy of a sealed segment's headers.
     pub async fn audit(&self) -> Result<Vec<Finding>> {
         let len = self.io.len(self.file).await?;
-        let survey = Survey { was_sealed: true, ..self.survey(len, BadPages::Skip).await? };
+        let mut survey = Survey { was_sealed: true, ..self.survey(len).await? };
+        if !self.damage(&survey, true).is_empty() {
+            survey = Survey { was_sealed: true, ..self.confirmed_survey(len).await? };
+        }
         match self.read_index(len).await {
             Ok(index) => Ok(self.damage(&survey, index.is_some())),
             Err(error) => {
@@ -135,45 +149,78 @@ impl SegmentReader<'_> {
         if !is_device_fault(&error) {
             return Err(error);
         }
-        let survey = self.survey(len, BadPages::Skip).await?;
+        let survey = self.confirmed_survey(len).await?;
         // One failed read may be the cable's fault, and not the sector's.
-        if survey.unreadable_pages == 0
+        if survey.unreadable.is_empty()
             && let Some(catalog) = self.read_index(len).await?
         {
-            return Ok(Contents { catalog, len, findings: Vec::new() });
+            return Ok(Contents::sealed(catalog, len));
         }
         // Only the index says whether a record that is not whole was torn, or damaged later.
         let mut doubts = Vec::new();
-        let catalog = self.collect_whole_records(&survey, &mut doubts).await?;
-        if !doubts.is_empty()
-            || survey.gaps().next().is_some()
-            || !survey.reaches_index(&catalog, len)
-        {
+        let catalog = self.collect_whole_records(&survey, &mut doubts, false).await?;
+        let is_whole = doubts.is_empty()
+            && survey.gaps().next().is_none()
+            && survey.reaches_index(&catalog, len);
+        if !is_whole && !self.settings.opens_with_lost_records() {
             return Err(error);
         }
+        let kind = if is_whole { FindingKind::DamagedCopy } else { FindingKind::LostRecords };
         let detail = "the device cannot read the index at the end of the segment".to_owned();
-        let finding = Finding::new(FindingKind::DamagedCopy, self.file.path(), detail);
-        Ok(Contents { catalog, len, findings: vec![finding] })
+        let finding = Finding::new(kind, self.file.path(), detail);
+        Ok(Contents { findings: vec![finding], ..Contents::sealed(catalog, len) })
     }
 
-    /// What is left of a segment that has no index.
-    async fn salvage(&self, survey: &Survey, segment: &SegmentFile, len: u64) -> Result<Contents> {
-        let mut findings = self.damage(survey, false);
-        self.write_again(survey.durable..survey.frames_end()).await?;
-        let catalog = self.collect_whole_records(survey, &mut findings).await?;
-        let has_lost_its_end = match segment.standing {
-            Some(Standing::Sealed) => !survey.reaches_index(&catalog, len),
-            standing => standing.is_some() && len == 0,
+    /// What is left of a segment that has no index. If records are lost and the store may not open
+    /// without them, nothing is changed.
+    async fn salvage(&self, segment: &SegmentFile, len: u64) -> Result<Contents> {
+        let noted = match segment.standing {
+            Some(Standing::Open) => {
+                segment.census.durable_pages(self.io, self.buffers, self.seed).await?
+            }
+            _ => None,
+        };
+        let mut survey = self.confirmed_survey(len).await?;
+        survey.durable = survey.durable.max(noted.unwrap_or(0));
+        let mut findings = self.damage(&survey, false);
+        let rewrites = !self.settings.is_read_only;
+        let catalog = self.collect_whole_records(&survey, &mut findings, rewrites).await?;
+        let mut lose = |detail| {
+            findings.push(Finding::new(FindingKind::LostRecords, self.file.path(), detail))
+        };
+        let has_lost_its_end = match (segment.standing, noted) {
+            (Some(Standing::Sealed), _) => !survey.reaches_index(&catalog, len),
+            (_, Some(durable)) => survey.pages < durable || len == 0,
+            // No crash cuts a segment, and nothing says how much was cut off.
+            (standing, None) => {
+                standing.is_some()
+                    && (len == 0 || survey.is_cut && survey.pages <= survey.frames_end())
+            }
         };
         if has_lost_its_end {
-            let detail = format!("all after byte {} is gone", offset_of(survey.frames_end()));
-            findings.push(Finding::new(FindingKind::LostRecords, self.file.path(), detail));
+            lose(format!("all after byte {} is gone", offset_of(survey.frames_end()).min(len)));
+        }
+        if let Some(pages) = survey.unreadable_frame() {
+            lose(format!(
+                "the device cannot read parts of {}, which may hold records",
+                byte_span(pages)
+            ));
+        }
+        let loss = findings.iter().find(|finding| finding.kind == FindingKind::LostRecords);
+        if let Some(loss) = loss.filter(|_| !self.settings.opens_with_lost_records()) {
+            return Err(census::refusal(loss));
         }
         // A new index will hide the loss from the next open.
-        if findings.iter().any(|finding| finding.kind == FindingKind::LostRecords) {
+        if loss.is_some() && !self.settings.is_read_only {
             segment.census.record(self.io, Standing::Lost).await?;
         }
-        Ok(Contents { catalog, len, findings })
+        // One with no frames is about to be deleted, and on a full disk may have no room for an index.
+        if self.settings.is_read_only || survey.frames.is_empty() {
+            return Ok(Contents { catalog, len, findings, is_sealed: false });
+        }
+
+        let len = self.append_index(&catalog, &survey).await?;
+        Ok(Contents { findings, ..Contents::sealed(catalog, len) })
     }
 
     /// Ends the file with an index, and gives its new length, which is not yet durable.
@@ -191,6 +238,13 @@ impl SegmentReader<'_> {
     }
 
     async fn read_index(&self, len: u64) -> Result<Option<Catalog>> {
+        match self.read_index_once(len).await? {
+            None => self.read_index_once(len).await,
+            index => Ok(index),
+        }
+    }
+
+    async fn read_index_once(&self, len: u64) -> Result<Option<Catalog>> {
         let pages = whole_pages(len);
         let Some(last) = pages.checked_sub(1) else { return Ok(None) };
         let head = match Head::parse(&self.read_pages(last..pages).await?, last, self.seed) {
@@ -208,10 +262,28 @@ impl SegmentReader<'_> {
         Ok(intact.then_some(catalog))
     }
 
-    async fn survey(&self, len: u64, bad_pages: BadPages) -> Result<Survey> {
-        let (mut survey, pages) = (Survey::default(), whole_pages(len));
-        let unreadable_pages = self
-            .for_each_page(0..pages, bad_pages, |number, page| {
+    /// What two walks in a row agree on, since records are given up on the strength of it.
+    async fn confirmed_survey(&self, len: u64) -> Result<Survey> {
+        let mut last = self.survey(len).await?;
+        for _ in 1..MAX_READS {
+            let next = self.survey(len).await?;
+            if next == last {
+                return Ok(next);
+            }
+            last = next;
+        }
+        Err(self.unsteady())
+    }
+
+    fn unsteady(&self) -> Error {
+        Error::new(ErrorKind::Io, "the device gives other bytes at each read").at(self.file.path())
+    }
+
+    async fn survey(&self, len: u64) -> Result<Survey> {
+        let pages = whole_pages(len);
+        let mut survey = Survey { pages, ..Survey::default() };
+        let unreadable = self
+            .for_each_page(0..pages, BadPages::Skip, |number, page| {
                 let is_last = number + 1 == pages;
                 let is_blank = page == [0; PAGE];
                 survey.was_sealed = is_last && !is_blank;
@@ -240,7 +312,7 @@ impl SegmentReader<'_> {
                 survey.last_written = Some(number);
             })
             .await?;
-        survey.unreadable_pages = unreadable_pages;
+        survey.unreadable = unreadable;
         survey.is_cut =
             !len.is_multiple_of(PAGE as u64) || (1..=survey.frames_end()).contains(&pages);
         survey.was_sealed &= !survey.is_cut;
@@ -282,21 +354,41 @@ impl SegmentReader<'_> {
         &self,
         survey: &Survey,
         findings: &mut Vec<Finding>,
+        rewrites: bool,
     ) -> Result<Catalog> {
         let (mut catalog, mut torn) = (Catalog::default(), 0);
         for (&first, frame) in &survey.frames {
-            let tail = if first < survey.durable {
-                None
-            } else {
-                Some(self.read_pages(first..frame.end).await?)
+            let tail = match first < survey.durable {
+                true => None,
+                false => Some(self.read_frame(first, frame).await?),
             };
             for record in Record::decode_all(&frame.records) {
-                match record.filter(|record| {
-                    tail.as_ref().is_none_or(|tail| self.is_whole(record, tail, first))
-                }) {
-                    Some(record) => drop(catalog.push(&record)),
-                    None => torn += 1,
+                match (record, &tail) {
+                    (Some(record), Some((bytes, is_readable)))
+                        if !self.is_whole(&record, bytes, first) =>
+                    {
+                        if *is_readable {
+                            torn += 1;
+                            continue;
+                        }
+                        let detail =
+                            format!("the device cannot read the last put of {:?}", record.id);
+                        findings.push(Finding::new(
+                            FindingKind::LostRecords,
+                            self.file.path(),
+                            detail,
+                        ));
+                        catalog.push(&record);
+                    }
+                    (Some(record), _) => drop(catalog.push(&record)),
+                    (None, _) => torn += 1,
                 }
+            }
+            // After a failed sync the page cache shows pages that the kernel will never write, and a
+            // new sync passes over them. These are the bytes that were just checked, so tearing this
+            // write harms nothing.
+            if let Some((bytes, true)) = tail.filter(|_| rewrites && frame.end <= survey.pages) {
+                self.io.write(self.file, offset_of(first), Bytes::from_owner(bytes)).await?;
             }
         }
         let has_debris = survey.is_cut
@@ -320,24 +412,40 @@ impl SegmentReader<'_> {
         })
     }
 
-    /// After a failed sync the page cache shows pages that the kernel will never write, and a new
-    /// sync passes over them. The bytes stay the same, so tearing this write harms nothing.
-    async fn write_again(&self, pages: Range<u32>) -> Result<()> {
-        for part in parts_of(pages) {
-            let bytes = Bytes::from_owner(self.read_pages(part.clone()).await?);
-            self.io.write(self.file, offset_of(part.start), bytes).await?;
+    /// A frame's bytes, and whether the device could read them all. They pass their checksums, or two
+    /// reads in a row gave them.
+    async fn read_frame(&self, first: u32, frame: &Frame) -> Result<(Piece, bool)> {
+        let mut last: Option<Piece> = None;
+        for _ in 0..MAX_READS {
+            let mut bytes = self.buffers.take((frame.end - first) as usize * PAGE)?;
+            let mut intact_copies = 0;
+            let copy = |number: u32, page: &[u8]| {
+                bytes[(number - first) as usize * PAGE..][..PAGE].copy_from_slice(page);
+                let is_edge = number == first || number + 1 == frame.end;
+                intact_copies +=
+                    u8::from(is_edge && Head::parse(page, number, self.seed).is_some());
+            };
+            let is_readable =
+                self.for_each_page(first..frame.end, BadPages::Skip, copy).await?.is_empty();
+            let mut records = Record::decode_all(&frame.records).flatten();
+            let is_intact =
+                intact_copies == 2 && records.all(|it| self.is_whole(&it, &bytes, first));
+            if is_intact || last.is_some_and(|last| last[..] == bytes[..]) {
+                return Ok((bytes, is_readable));
+            }
+            last = Some(bytes);
         }
-        Ok(())
+        Err(self.unsteady())
     }
 
-    /// Gives the number of pages that it skipped.
+    /// Gives the pages that it skipped.
     async fn for_each_page(
         &self,
         pages: Range<u32>,
         bad_pages: BadPages,
         mut visit: impl FnMut(u32, &[u8]),
-    ) -> Result<u32> {
-        let mut skipped = 0;
+    ) -> Result<Vec<u32>> {
+        let mut skipped = Vec::new();
         for part in parts_of(pages) {
             match self.read_pages(part.clone()).await {
                 Ok(bytes) => {
@@ -347,8 +455,10 @@ impl SegmentReader<'_> {
                     for number in part {
                         match self.read_pages(number..number + 1).await {
                             Ok(page) => visit(number, &page),
-                            Err(error) if is_device_fault(&error) && skipped < MAX_BAD_PAGES => {
-                                skipped += 1;
+                            Err(error)
+                                if is_device_fault(&error) && skipped.len() < MAX_BAD_PAGES =>
+                            {
+                                skipped.push(number);
                                 visit(number, &[0xff; PAGE]);
                             }
                             Err(error) => return Err(error),
@@ -381,6 +491,14 @@ impl Survey {
         let sealed_len = offset_of(self.frames_end()) + catalog.index_len() as u64;
         self.index == Some(self.frames_end())
             || (!self.frames.is_empty() && (sealed_len..=sealed_len + PAGE as u64).contains(&len))
+    }
+
+    /// Pages that may be a frame with both of its header pages unreadable.
+    fn unreadable_frame(&self) -> Option<Range<u32>> {
+        let is_in_frame =
+            |page: u32| self.frames.range(..=page).next_back().is_some_and(|(_, it)| page < it.end);
+        let mut strays = self.unreadable.iter().filter(|&&page| !is_in_frame(page));
+        Some(*strays.next()?..strays.next_back()? + 1)
     }
 
     /// The pages that no frame accounts for, before the last frame or the durable mark.

@@ -61,8 +61,10 @@ pub(super) enum Phase {
     /// Being written. Its last records may be in the lane's buffers only.
     Open,
     Sealed,
-    /// Compaction could not read it, and leaves it alone.
+    /// Compaction could not read it, and leaves it alone for a while.
     Stuck,
+    /// Every shard has moved out, and this one has yet to delete it.
+    Undeleted,
     /// This shard has moved out, but the file and its dead records are still there.
     Released,
 }

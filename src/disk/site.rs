@@ -14,9 +14,10 @@ use super::scan::SegmentReader;
 use super::segment::{Phase, Segment, SegmentFile};
 use super::store::Store;
 use super::{DiskSettings, Durability};
-use crate::Result;
+
 use crate::io::{Buffers, File, Io};
 use crate::stats::{DiskUsage, Latency};
+use crate::{Error, Result};
 
 pub(super) struct Site {
     pub shard: usize,
@@ -58,6 +59,14 @@ impl Site {
         self.settings.durability != Durability::Scratch
     }
 
+    #[inline]
+    pub fn check_changeable(&self) -> Result<()> {
+        match self.settings.is_read_only {
+            true => Err(Error::invalid_input("the store was opened read-only")),
+            false => Ok(()),
+        }
+    }
+
     /// The shards count in interleaved steps, so that none needs to ask another.
     pub fn next_serial(&self) -> Serial {
         let counter = self.next_counter.get();
@@ -90,6 +99,7 @@ impl Site {
             buffers: &self.buffers,
             file,
             seed: self.store.seed(segment.serial),
+            settings: &self.settings,
         }
     }
 
@@ -98,7 +108,7 @@ impl Site {
         self.traffic[dir].update(|total| total.plus(traffic));
     }
 
-    /// Runs a sync, and stops writes to `dir` if it fails.
+    /// Runs a sync, and stops writes to `dir` if its device fails it.
     pub async fn must_sync(
         &self,
         dir: usize,
@@ -110,7 +120,7 @@ impl Site {
         let began = Instant::now();
         let outcome = sync.await;
         self.syncs.borrow_mut()[dir].record(began.elapsed());
-        outcome.map_err(|error| self.store.fail(dir, error))
+        outcome.map_err(|error| self.store.blame(dir, error))
     }
 
     pub fn wake_compactor(&self) {

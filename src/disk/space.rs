@@ -22,8 +22,9 @@ use crate::{Error, ErrorKind, Result};
 /// The least that is drawn from the reserve at once. A smaller segment would be mostly headers.
 const LEAST_DRAW_BYTES: u64 = 64 << 10;
 
-/// What a folder may need for one more name: on ext4, an index and two blocks of entries.
-const FOLDER_GROWTH_BYTES: u64 = 4 * PAGE as u64;
+/// What a folder may need for one more name: on ext4, an index and two blocks of entries. XFS wants
+/// about 200 KiB.
+const FIRST_CUT_BYTES: u64 = 4 * PAGE as u64;
 
 /// Tombstones for tiny blocks all over the store take this much per segment before any segment holds
 /// enough garbage to compact.
@@ -154,13 +155,16 @@ impl Space {
     }
 
     /// Counts the reserve that an earlier open left.
-    pub async fn find_reserve(&self, io: &Io, dir: usize) -> Result<()> {
+    pub async fn find_reserve(&self, io: &Io, dir: usize, is_read_only: bool) -> Result<()> {
         let reserve = &self.reserves[dir];
         let file = match io.open(&reserve.path, OpenMode { create: false, direct: false }).await {
             Err(error) if error.is_os(std::io::ErrorKind::NotFound) => return Ok(()),
             opened => opened?,
         };
         reserve.held.set(io.len(&file).await?);
+        if is_read_only {
+            return Ok(());
+        }
         if let Some(wanted) = self.cache_segment_size.map(|len| reserve.wanted(len))
             && reserve.held.bytes() > 2 * wanted
         {
@@ -242,20 +246,36 @@ impl Site {
         self.extend(file, allotment, before).await
     }
 
-    /// Creates a segment's empty file. If there is no space even for its name, the reserve gives some.
+    /// Creates a segment's empty file.
     pub async fn create_segment(&self, segment: &SegmentFile, right: Right) -> Result<File> {
         let mode = OpenMode { create: true, ..self.store.mode(segment.dir) };
-        let full = match self.io.open(&segment.path, mode).await {
-            Err(error) if error.kind() == ErrorKind::DiskFull => error,
-            outcome => return outcome,
-        };
-        let reserve = &self.store.space.reserves[segment.dir];
-        let _turn = reserve.turn.write().await;
-        if reserve.available(right) < FOLDER_GROWTH_BYTES {
-            return Err(full);
+        self.with_reserve(segment.dir, right, async || self.io.open(&segment.path, mode).await)
+            .await
+    }
+
+    /// Repeats `attempt` while the filesystem is full, each time with more of the reserve given up to it.
+    pub async fn with_reserve<T>(
+        &self,
+        dir: usize,
+        right: Right,
+        attempt: impl AsyncFn() -> Result<T>,
+    ) -> Result<T> {
+        let reserve = &self.store.space.reserves[dir];
+        let (mut step, mut turn) = (FIRST_CUT_BYTES, None);
+        loop {
+            let full = match attempt().await {
+                Err(error) if error.kind() == ErrorKind::DiskFull => error,
+                outcome => return outcome,
+            };
+            if turn.is_none() {
+                turn = Some(reserve.turn.write().await);
+            }
+            match reserve.available(right).min(step) {
+                0 => return Err(full),
+                cut => reserve.cut(&self.io, reserve.held.bytes() - cut).await?,
+            }
+            step *= 2;
         }
-        reserve.cut(&self.io, reserve.held.bytes() - FOLDER_GROWTH_BYTES).await?;
-        self.io.open(&segment.path, mode).await
     }
 
     /// Preallocates a new segment of up to the last of `lens`, and says whether the reserve paid.

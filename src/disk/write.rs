@@ -5,7 +5,8 @@ use std::rc::Rc;
 
 use bytes::Buf;
 
-use super::format::record::{FileRef, Namespace, Put, Record, footprint};
+use super::format::body::join_metadata;
+use super::format::record::{Extension, FileRef, Namespace, Put, Record, is_protected};
 use super::format::{Serial, names};
 use super::index::Location;
 use super::key::{Key, Name};
@@ -22,19 +23,27 @@ use crate::{BlockId, Error, ErrorKind, Result, StorageLevel};
 pub(crate) struct Attributes<'a> {
     pub level: StorageLevel,
     pub metadata: &'a [u8],
+    pub shape: &'a [u8],
     pub expires_at: Option<u64>,
+    pub is_protected: bool,
+    /// The version that the block has already, if it comes from memory.
+    pub version: Option<Serial>,
 }
 
 /// A change that the index does not show yet.
 #[must_use]
 pub(crate) struct Staged<'a> {
-    record: Record<'a>,
+    pub(super) record: Record<'a>,
     /// `None` for a removal that needed no tombstone.
-    hold: Option<Hold>,
+    pub(super) hold: Option<Hold>,
     file: Option<OwnFile>,
 }
 
-impl Staged<'_> {
+impl<'a> Staged<'a> {
+    pub(super) fn of(record: Record<'a>, hold: Option<Hold>) -> Self {
+        Self { record, hold, file: None }
+    }
+
     /// The directory of its record, if it has one.
     pub(super) fn dir(&self) -> Option<usize> {
         self.hold.as_ref().map(|hold| hold.segment.file.dir)
@@ -71,10 +80,12 @@ impl DiskStore {
             })
             .await;
         }
-        let staged = self.append(name, Some(draft(size, attributes, None)), |body, record| {
+        let metadata = join_metadata(attributes.shape, attributes.metadata);
+        let put = self.draft(name, size, attributes, &metadata);
+        let staged = self.append(name, Some(put), attributes.version, |body, record| {
             let seed = self.site.store.seed(record.version);
             if let Some(put) = &mut record.put {
-                put.checksum = put.layout().write_packed(body, data, attributes.metadata, seed);
+                put.checksum = put.layout().write_packed(body, data, &metadata, seed);
             }
         });
         self.settle(staged.await?).await
@@ -92,12 +103,14 @@ impl DiskStore {
     ) -> Result<Staged<'a>> {
         let name = name.into();
         let (mut file, crcs) = writer.finish().await?;
-        let put = draft(file.size, attributes, Some(file.name));
-        let staged = self.append(name, Some(put), |body, record| {
+        let metadata = join_metadata(attributes.shape, attributes.metadata);
+        let unsummed = Some(FileRef { name: file.name, table_checksum: 0 });
+        let put = Put { file: unsummed, ..self.draft(name, file.size, attributes, &metadata) };
+        let staged = self.append(name, Some(put), attributes.version, |body, record| {
             let seed = self.site.store.seed(record.version);
             if let Some(put) = &mut record.put {
                 let (checksum, table_checksum) =
-                    put.layout().write_filed(body, &crcs, attributes.metadata, seed);
+                    put.layout().write_filed(body, &crcs, &metadata, seed);
                 put.checksum = checksum;
                 put.file = Some(FileRef { name: file.name, table_checksum });
             }
@@ -120,57 +133,12 @@ impl DiskStore {
     /// Stages the removal of whatever the disk has for `name`, which may be nothing.
     pub async fn stage_removal<'a>(&self, name: impl Into<Name<'a>>) -> Result<Staged<'a>> {
         let name = name.into();
-        // A put that failed with its directory is in no index, and may be on disk all the same.
-        if self.site.is_persistent() && (self.locate(name).is_some() || self.has_failed_dir()) {
-            return self.settle(self.append(name, None, |_, _| ()).await?).await;
+        if self.site.is_persistent() && (self.locate(name).is_some() || self.may_have_failed_puts())
+        {
+            return self.settle(self.append(name, None, None, |_, _| ()).await?).await;
         }
         self.vacate_sparks_path(name).await?;
-        Ok(Staged { record: record_of(name, Serial::default(), None), hold: None, file: None })
-    }
-
-    /// Stages the end of one version of a block, unless that is no longer current. It needs no turn:
-    /// the tombstone has the put's own version, so it cannot hide a put that is under way.
-    ///
-    /// With a `right` it asks no shard for space, so compaction itself may call it.
-    pub(super) async fn stage_burial<'a>(
-        &self,
-        id: &'a str,
-        version: Serial,
-        right: Option<Right>,
-    ) -> Result<Option<Staged<'a>>> {
-        let mut record = Record { id, namespace: Namespace::User, version, put: None };
-        if !self.site.is_persistent() {
-            if self.is_about_current(&record) {
-                self.vacate_sparks_path(Name { namespace: record.namespace, id }).await?;
-            }
-            return Ok(Some(Staged { record, hold: None, file: None }));
-        }
-        let lane = match right {
-            Some(right) => self.lane_with_room(&record, right).await?,
-            None => self.find_room(&record).await?,
-        };
-        if !self.is_about_current(&record) {
-            return Ok(None);
-        }
-        let hold = Hold::for_staging(lane.push(&mut record, |_, _| ()));
-        self.changed.notify_one();
-        Ok(Some(Staged { record, hold: Some(hold), file: None }))
-    }
-
-    /// Makes a burial visible if it is `wanted`, and says whether it took the block.
-    pub(super) fn apply_burial(&self, burial: Staged<'_>, wanted: bool) -> bool {
-        if wanted && self.is_about_current(&burial.record) {
-            return self.apply(burial);
-        }
-        if let Some(hold) = &burial.hold {
-            hold.segment.note_tombstone(burial.record.version, burial.record.footprint());
-        }
-        false
-    }
-
-    fn is_about_current(&self, record: &Record<'_>) -> bool {
-        let name = Name { namespace: record.namespace, id: record.id };
-        self.locate(name).is_some_and(|location| location.version() == record.version)
+        Ok(Staged::of(record_of(name, Serial::default(), None), None))
     }
 
     /// Fails if the block that is there for `id` cannot be promised to survive: its directory has
@@ -225,25 +193,31 @@ impl DiskStore {
                 index.remove(&key).map(|(position, old)| (position, Some(old)))?
             }
         };
-        if old.is_some_and(|old| old.expires()) {
+        let is_move =
+            record.put.is_some() && old.is_some_and(|old| old.version() == record.version);
+        if !is_move && old.is_some_and(|old| old.expires()) {
             self.expiries.borrow_mut().remove(position);
         }
-        if let Some(expiry) = record.put.and_then(|put| put.expires_at).filter(|_| is_users) {
-            self.expiries.borrow_mut().insert(position, expiry);
+        if let Some(expiry) =
+            record.put.and_then(|put| put.expires_at).filter(|_| is_users && !is_move)
+        {
+            self.expiries.borrow_mut().insert(position, self.calendar.at_system_clock(expiry));
         }
-        self.hand.note_change(&self.site, record, old.map(|old| (old.version(), old.layout())));
+        self.hand.note_change(&self.site, record, old);
         let old = old?;
         if record.put.is_some() && old.is_used() {
             // A block that is moved or replaced stays as hot as it was.
             index.set_at(position, |location| _ = location.set_used(true));
         }
-        let (segment, footprint) =
-            (self.site.segment(old.segment), footprint(record.id, old.layout(), old.expires()));
+        let (segment, footprint) = (self.site.segment(old.segment), old.footprint(record.id));
         segment.live_bytes.update(|bytes| bytes - footprint);
         segment.note_dead(old.version());
         if is_users {
             self.blocks.update(|blocks| blocks - 1);
             self.payload_bytes.update(|bytes| bytes - old.layout().size);
+        }
+        if segment.phase.get() == Phase::Stuck && segment.live_bytes.get() == 0 {
+            segment.phase.set(Phase::Sealed);
         }
         if segment.phase.get() == Phase::Sealed {
             self.compaction.note_garbage(&self.site, &segment, footprint);
@@ -277,7 +251,7 @@ impl DiskStore {
         }
     }
 
-    async fn vacate_sparks_path(&self, name: Name<'_>) -> Result<()> {
+    pub(super) async fn vacate_sparks_path(&self, name: Name<'_>) -> Result<()> {
         match self.locate(name).and_then(|location| self.file_of(&location)) {
             Some(file) => file.give_up_alias(&self.site).await,
             None => Ok(()),
@@ -288,9 +262,14 @@ impl DiskStore {
         &self,
         name: Name<'a>,
         put: Option<Put>,
+        version: Option<Serial>,
         fill: impl FnOnce(&mut [u8], &mut Record<'_>),
     ) -> Result<Staged<'a>> {
-        if put.is_some() {
+        self.site.check_changeable()?;
+        if let Some(put) = put {
+            if put.extension.is_some() && self.site.store.needs_upgrade() {
+                Box::pin(self.site.store.upgrade(&self.site)).await?;
+            }
             if self.index.borrow().is_full() {
                 return Err(Error::new(
                     ErrorKind::DiskFull,
@@ -299,7 +278,7 @@ impl DiskStore {
             }
             self.compaction.wait_while_behind().await;
         }
-        let mut record = record_of(name, self.site.next_serial(), put);
+        let mut record = record_of(name, Serial::default(), put);
         let mut lane = match &self.lanes[..] {
             [only] => only,
             lanes => &lanes[self.site.settings.placement.slot(name.id).dir],
@@ -307,35 +286,64 @@ impl DiskStore {
         if !lane.has_room(&record) {
             lane = Box::pin(self.find_room(&record)).await?;
         }
+        record.version = version.unwrap_or_else(|| self.next_version());
         let hold = Hold::for_staging(lane.push(&mut record, fill));
-        Ok(Staged { record, hold: Some(hold), file: None })
+        Ok(Staged::of(record, Some(hold)))
     }
 
     async fn settle<'a>(&self, staged: Staged<'a>) -> Result<Staged<'a>> {
-        match (self.site.settings.durability, &staged.hold) {
-            (Durability::Always, Some(hold)) => self.lanes[hold.segment.file.dir].commit().await?,
-            (Durability::Interval(_), _) => self.changed.notify_one(),
-            _ => {}
+        let Some(dir) = staged.dir() else { return Ok(staged) };
+        let Record { namespace, id, .. } = staged.record;
+        if self.site.settings.durability == Durability::Always {
+            return self.commit_change(dir).await.map(|()| staged);
+        }
+        if let Durability::Interval(_) = self.site.settings.durability {
+            self.changed.notify_one();
+        }
+        if self.site.settings.is_cache && namespace == Namespace::User {
+            let old = self.locate(Name { namespace, id });
+            if old.is_some() || self.may_have_failed_puts() {
+                Box::pin(self.invalidate(id, old, dir)).await?;
+            }
         }
         Ok(staged)
+    }
+
+    /// A put's header before it has a place and checksums. `metadata` includes the shape.
+    fn draft(&self, name: Name<'_>, size: u64, attributes: Attributes<'_>, metadata: &[u8]) -> Put {
+        let Attributes { level, shape, expires_at, is_protected, .. } = attributes;
+        let expires_at = expires_at.map(|expiry| self.calendar.to_system_clock(expiry));
+        let extension = Extension { is_protected, has_shape: !shape.is_empty() }.if_needed(name.id);
+        let metadata_len = metadata.len() as u16;
+        Put { offset: 0, size, metadata_len, checksum: 0, level, file: None, expires_at, extension }
+    }
+
+    /// Makes sure that no crash brings back the `old` version of a cache's block, whose successor has
+    /// been appended in `dir`.
+    async fn invalidate(&self, id: &str, old: Option<Location>, dir: usize) -> Result<()> {
+        // After a power loss a journal only voids the evictable blocks.
+        let evictable =
+            old.filter(|old| !is_protected(id, old.extension()) && !self.may_have_failed_puts());
+        if let Some(old) = evictable {
+            if self.journal.invalidate(old.version()).await {
+                return Ok(());
+            }
+            // This empties the journal too. Only the error of the change's own directory counts.
+            let _ = self.commit().await;
+        }
+        self.commit_change(dir).await
+    }
+
+    async fn commit_change(&self, dir: usize) -> Result<()> {
+        self.lanes[dir].commit().await.inspect_err(|_| self.has_failed_change.set(true))
+    }
+
+    /// A put that failed is in no index, and may be on disk all the same.
+    fn may_have_failed_puts(&self) -> bool {
+        self.has_failed_change.get() || self.has_failed_dir()
     }
 }
 
 fn record_of(name: Name<'_>, version: Serial, put: Option<Put>) -> Record<'_> {
     Record { id: name.id, namespace: name.namespace, version, put }
-}
-
-/// A put's header before it has a place and checksums.
-fn draft(size: u64, attributes: Attributes<'_>, file: Option<Serial>) -> Put {
-    let Attributes { level, metadata, expires_at } = attributes;
-    let file = file.map(|name| FileRef { name, table_checksum: 0 });
-    Put {
-        offset: 0,
-        size,
-        metadata_len: metadata.len() as u16,
-        checksum: 0,
-        level,
-        file,
-        expires_at,
-    }
 }

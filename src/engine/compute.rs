@@ -3,6 +3,7 @@
 use bytes::Bytes;
 
 use super::Engine;
+use crate::shard::WhenPresent;
 use crate::{Block, BoxError, Error, ErrorKind, PutOptions, Result};
 
 impl Engine {
@@ -12,6 +13,9 @@ impl Engine {
     /// drive it, so it goes on if the first is cancelled. Its error reaches them all, as
     /// [`Loader`](ErrorKind::Loader), and is not cached. A memory-only block that finds no room is
     /// returned all the same.
+    ///
+    /// A put or removal of the id while the loader runs voids the load: its value goes to the callers
+    /// that were already waiting, and is not stored.
     ///
     /// ```
     /// # use blockyard::{Config, Engine, StorageLevel};
@@ -39,7 +43,7 @@ impl Engine {
         let options = options.into();
         let id = self.route_put(id.as_ref(), 0, &options)?.1.id;
         let (engine, flight_id) = (self.clone(), id.clone());
-        let compute = async move {
+        let compute = |validity| async move {
             // Another flight may have ended since the first look.
             if let Some(block) = engine.get(&id).await? {
                 return Ok((block, true));
@@ -50,16 +54,17 @@ impl Engine {
                     .during("load", &id)
             };
             let bytes: Bytes = load().await.map_err(failed)?.into();
-            let computed = Block::from_bytes(bytes.clone(), &options.metadata);
-            match engine.put_if_absent(&id, bytes, options).await {
+            let computed = Block::from_bytes(bytes.clone(), &options.metadata, &options.shape);
+            match engine.store(id.as_str(), bytes, options, WhenPresent::Load(validity)).await {
                 Ok(false) => Ok((engine.get(&id).await?.unwrap_or(computed), true)),
                 Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(error),
                 stored => Ok((computed, stored.is_ok())),
             }
         };
-        let mut compute = Some(compute);
+        let (mut compute, loads) =
+            (Some(compute), &self.cluster().loads[self.shard_of(&flight_id)]);
         loop {
-            let (block, was_stored) = self.0.loads.join(&flight_id, &mut compute).await?;
+            let (block, was_stored) = loads.join(&flight_id, &mut compute).await?;
             if compute.is_none() || !was_stored {
                 return Ok(block);
             }

@@ -40,6 +40,9 @@ pub struct Config {
     pub(super) disk_quota: Option<u64>,
     pub(super) retired: Vec<PathBuf>,
     pub(super) cache: bool,
+    pub(super) shared: bool,
+    pub(super) read_only: bool,
+    pub(super) allow_lost_records: bool,
     pub(super) lock_timeout: Option<Duration>,
     #[cfg(feature = "metrics")]
     pub(super) metrics: Option<String>,
@@ -118,6 +121,9 @@ impl Default for Config {
             disk_quota: None,
             retired: Vec::new(),
             cache: false,
+            shared: false,
+            read_only: false,
+            allow_lost_records: false,
             lock_timeout: None,
             #[cfg(feature = "metrics")]
             metrics: None,
@@ -157,11 +163,14 @@ impl Config {
 
     /// Makes the store a cache whose files take at most `quota_bytes`.
     ///
-    /// It is persistent, and evicts cold blocks to make room for new ones, but never stream, temp or
-    /// shuffle blocks. It opens without a directory that is lost, and says so in
-    /// [`Stats::findings`](crate::Stats::findings). It syncs every second and waits 30 seconds for
-    /// another engine to stop, unless [`persistent`](Self::persistent) or
+    /// It is persistent, and evicts cold blocks to make room for new ones, but never
+    /// [protected](crate::PutOptions::protected) ones. A crash can cost it blocks, and never brings
+    /// back a value that was removed or replaced. It opens without a directory that is lost, and says
+    /// so in [`Stats::findings`](crate::Stats::findings). It syncs every second and waits 30 seconds
+    /// for another engine to stop, unless [`persistent`](Self::persistent) or
     /// [`lock_timeout`](Self::lock_timeout) says otherwise. A block may take half of the quota.
+    ///
+    /// The store remembers that it is a cache, and its quota, for every later open.
     ///
     /// ```
     /// use blockyard::{Config, StorageLevel, blocking::Engine};
@@ -216,6 +225,29 @@ impl Config {
         self
     }
 
+    /// Lets other users at the store's files, as far as the umask allows. By default they are for
+    /// their owner alone, and an open makes an existing store so.
+    pub fn shared(mut self, shared: bool) -> Self {
+        self.shared = shared;
+        self
+    }
+
+    /// Opens an existing persistent store or cache without changing any file. That needs no free space,
+    /// works on a read-only mount, and can be done by several engines at once, but not beside one
+    /// that writes. What would write to disk fails with [`InvalidInput`](crate::ErrorKind::InvalidInput).
+    pub fn read_only(mut self, read_only: bool) -> Self {
+        self.read_only = read_only;
+        self
+    }
+
+    /// Opens a persistent store that has lost records, to [verify](crate::Engine::verify) or
+    /// [repair](crate::Engine::repair) it. Values that were removed or replaced may be back, so by
+    /// default it does not open until a repair has accepted that.
+    pub fn allow_lost_records(mut self, allow: bool) -> Self {
+        self.allow_lost_records = allow;
+        self
+    }
+
     /// Whether to create a persistent store where there is none. The default is true.
     pub fn create_if_missing(mut self, create: bool) -> Self {
         self.create_if_missing = create;
@@ -223,7 +255,7 @@ impl Config {
     }
 
     /// The number of shards. The default is one per CPU that the affinity mask and the cgroup's
-    /// quota allow. It may change between opens of a persistent store.
+    /// quota allow, or fewer for a very small disk quota. It may change between opens of a persistent store.
     pub fn shards(mut self, shards: usize) -> Self {
         self.shards = Some(shards);
         self

@@ -20,6 +20,8 @@ struct Settings {
     persistent: Option<Typed<Option<SyncMode>>>,
     cache: Option<Typed<Size>>,
     create_if_missing: Option<bool>,
+    shared: Option<bool>,
+    read_only: Option<bool>,
     lock_timeout: Option<Typed<Duration>>,
     shards: Option<usize>,
     pinning: Option<Typed<Pinning>>,
@@ -76,6 +78,8 @@ impl Settings {
             })
             .with(bytes(self.cache), Config::cache)
             .with(self.create_if_missing, Config::create_if_missing)
+            .with(self.shared, Config::shared)
+            .with(self.read_only, Config::read_only)
             .with(self.lock_timeout.map(|it| it.0), Config::lock_timeout)
             .with(self.shards, Config::shards)
             .with(self.pinning.map(|it| it.0), Config::pinning)

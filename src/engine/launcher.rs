@@ -132,6 +132,7 @@ fn supervise(
                 .name(format!("blockyard-{index}"))
                 .spawn_scoped(scope, main)
                 .map_err(cannot_spawn)
+                .inspect_err(|error| cluster.bury(index, error.clone()))
         };
         let shards: Vec<_> = assignments.into_iter().map(spawn).collect();
         drop((report_start, alive));
@@ -159,10 +160,13 @@ fn supervise(
 fn wait_for_claim(plan: &Plan, cluster: &Cluster) -> Result<Claim> {
     let (began, mut has_told) = (Instant::now(), false);
     loop {
-        let in_use = match Claim::take(&plan.dirs, plan.tenure(), plan.direct_io) {
-            Err(error) if error.kind() == ErrorKind::InUse && !plan.lock_timeout.is_zero() => error,
-            outcome => return outcome,
-        };
+        let in_use =
+            match Claim::take(&plan.dirs, plan.tenure(), plan.settings.access, plan.direct_io) {
+                Err(error) if error.kind() == ErrorKind::InUse && !plan.lock_timeout.is_zero() => {
+                    error
+                }
+                outcome => return outcome,
+            };
         if began.elapsed() >= plan.lock_timeout || cluster.is_closing() {
             return Err(in_use.caused_by(format!("it did not stop within {:?}", plan.lock_timeout)));
         }
@@ -204,7 +208,8 @@ fn run_shard(
                 spawn_local(make());
             }
         });
-        if index == 0 && cluster.settings().disk.durability != Durability::Scratch {
+        let disk = cluster.settings().disk;
+        if index == 0 && disk.durability != Durability::Scratch && !disk.is_read_only {
             for root in &roots {
                 spawn_local(stats_socket::serve(root.path.clone(), cluster.clone()));
             }

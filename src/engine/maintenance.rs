@@ -57,8 +57,12 @@ impl Engine {
         self.check(false, progress).await
     }
 
-    /// Verifies the store, removes each block that cannot be read, and rewrites damaged bookkeeping.
-    /// The result lists what was lost and mended. Every intact block stays.
+    /// Verifies the store, removes each block that is [`Corrupt`](crate::ErrorKind::Corrupt) in two
+    /// reads, rewrites damaged bookkeeping, and accepts [lost records](crate::Config::allow_lost_records).
+    /// The result lists what was lost and mended.
+    ///
+    /// A block that the device cannot read is listed as [`Lost`](crate::ErrorKind::Lost) and stays,
+    /// since it may be intact. [`remove`](Self::remove) gives it up.
     ///
     /// It fails if a directory has stopped working: that one must be brought back, or
     /// [retired](crate::Config::retire_dir).

@@ -5,12 +5,12 @@ pub mod blocking;
 mod compute;
 mod config;
 mod config_serde;
-mod flights;
+
 mod host;
 mod launcher;
-mod lost_dirs;
 mod maintenance;
 mod plan;
+mod probe;
 #[cfg(feature = "metrics")]
 mod publisher;
 mod put;
@@ -39,7 +39,7 @@ use tracing::{Instrument, debug_span};
 
 pub use self::block_stream::BlockStream;
 pub use self::config::{Config, IoMode, Pinning, SyncMode};
-use self::flights::Flights;
+
 use self::host::Host;
 use self::launcher::Threads;
 pub use self::maintenance::Verification;
@@ -47,6 +47,8 @@ pub use self::put::PendingPut;
 pub use self::reader::BlockReader;
 pub use self::shard_task::ShardTask;
 pub use self::writer::BlockWriter;
+use crate::flights::Flights;
+use crate::serial::Serial;
 use crate::shard::{Answer, Cluster, Extent, Port, Reply, Request, Target, Tier, Weight};
 use crate::storage::UnrollTable;
 use crate::{Block, BlockId, BlockStatus, Result};
@@ -78,8 +80,7 @@ pub struct Engine(Arc<Shared>);
 struct Shared {
     cluster: Arc<Cluster>,
     threads: Threads,
-    /// Each gives its block, and whether that is in the store.
-    loads: Flights<(Block, bool)>,
+
     fetches: Flights<Arc<dyn Any + Send + Sync>>,
     unroll_table: UnrollTable,
 }
@@ -94,7 +95,7 @@ impl Drop for Shared {
 impl Engine {
     /// Starts the shards, and creates the store or recovers it.
     pub async fn open(config: Config) -> Result<Self> {
-        let (plan, lost_dirs) = lost_dirs::plan_around(config, &Host::inspect()).await?;
+        let (plan, lost_dirs) = probe::plan(config, &Host::inspect()).await?;
         let random = || uuid::Uuid::new_v4().as_u128();
         let mut cluster = Cluster::new(plan.settings, random(), random());
         cluster.retired = plan.retired.clone();
@@ -195,8 +196,8 @@ impl Engine {
     }
 
     fn new(cluster: Arc<Cluster>, threads: Threads) -> Self {
-        let (loads, fetches, unroll_table) = Default::default();
-        Self(Arc::new(Shared { cluster, threads, loads, fetches, unroll_table }))
+        let (fetches, unroll_table) = Default::default();
+        Self(Arc::new(Shared { cluster, threads, fetches, unroll_table }))
     }
 
     #[inline]
@@ -222,18 +223,33 @@ impl Engine {
     pub(crate) async fn start_remove(&self, id: &str, tier: Tier) -> Answer<bool> {
         match self.route(id) {
             Ok((port, target)) => {
-                port.send(Weight::Write(0), |reply| Request::Remove { target, tier, reply }).await
+                port.send(Weight::Write(0), |reply| Request::Remove {
+                    target,
+                    tier,
+                    only: None,
+                    reply,
+                })
+                .await
             }
             Err(error) => Answer::ready(Err(error)),
         }
     }
 
     pub(crate) async fn list_in(&self, prefix: &str, tier: Tier) -> Result<Vec<BlockId>> {
-        let lists =
-            self.ask_all(|reply| Request::List { prefix: prefix.to_owned(), tier, reply }).await?;
-        let mut ids: Vec<_> = lists.into_iter().flatten().collect();
-        ids.sort_unstable();
-        Ok(ids)
+        Ok(self.list_versions(prefix, tier, false).await?.into_iter().map(|(id, _)| id).collect())
+    }
+
+    async fn list_versions(
+        &self,
+        prefix: &str,
+        tier: Tier,
+        only_earlier: bool,
+    ) -> Result<Vec<(BlockId, Serial)>> {
+        let list = |reply| Request::List { prefix: prefix.to_owned(), tier, only_earlier, reply };
+        let lists = self.ask_all(list).await?;
+        let mut blocks: Vec<_> = lists.into_iter().flatten().collect();
+        blocks.sort_unstable();
+        Ok(blocks)
     }
 
     /// Asks every shard at once, and waits for all of them even if one fails.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::config::{Config, IoMode, Pinning, SyncMode};
 use super::host::Host;
 use crate::disk::{DiskSettings, Durability, Placement};
-use crate::io::{Tenure, outside};
+use crate::io::{Access, Tenure, outside};
 use crate::limits::{MAX_DIRS, MAX_SHARDS, MIN_MEMORY_BYTES, within};
 use crate::shard::ShardSettings;
 use crate::{Error, Result};
@@ -33,7 +33,11 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub fn new(config: Config, host: &Host) -> Result<Self> {
+    /// `remembered_quota` is that of the cache which the directories hold, if they do.
+    pub fn new(mut config: Config, host: &Host, remembered_quota: Option<u64>) -> Result<Self> {
+        let may_lose_dirs = config.cache;
+        config.cache |= remembered_quota.is_some();
+        config.disk_quota = config.disk_quota.or(remembered_quota);
         if config.dirs.is_empty() {
             return Err(Error::invalid_config(
                 "no directory was given; a store needs at least one",
@@ -94,9 +98,17 @@ impl Plan {
             }
             Some(SyncMode::Interval(interval)) => Durability::Interval(interval),
         };
+        if config.read_only && durability == Durability::Scratch {
+            return Err(Error::invalid_config("a scratch store cannot be read-only"));
+        }
+        let access = match (config.read_only, config.shared) {
+            (true, _) => Access::ReadOnly,
+            (false, true) => Access::Shared,
+            (false, false) => Access::Private,
+        };
         let disk = DiskSettings {
             durability,
-            create_if_missing: config.create_if_missing,
+            create_if_missing: config.create_if_missing && !config.read_only,
             placement: Placement { dirs: config.dirs.len(), sub_dirs, shards },
             // A larger block would make a larger segment, and the reserve grows to match for good.
             pack_below: config.pack_below.min(if config.cache {
@@ -107,6 +119,9 @@ impl Plan {
             segment_size,
             quota: config.disk_quota,
             is_cache: config.cache,
+            may_lose_dirs,
+            allows_lost_records: config.allow_lost_records,
+            is_read_only: config.read_only,
             // A quarter of the limit leaves the rest to the program that embeds us.
             descriptors: (host.descriptors / 4 / shards as u64).clamp(8, 1 << 16) as usize,
         };
@@ -124,6 +139,7 @@ impl Plan {
                 max_get_size: config.max_get_size,
                 busy_poll: config.busy_poll,
                 read_poll: config.read_poll,
+                access,
                 disk,
             },
         })
@@ -139,9 +155,11 @@ impl Plan {
 }
 
 fn assign_cpus(config: &Config, host: &Host) -> Result<Vec<Option<usize>>> {
+    let lanes = config.disk_quota.map_or(u64::MAX, |quota| quota / MIN_QUOTA_BYTES_PER_LANE);
+    let within_quota = (lanes as usize / config.dirs.len()).clamp(1, MAX_SHARDS);
     let shards = config.shards.unwrap_or(match &config.pinning {
         Pinning::Cpus(cpus) => cpus.len(),
-        _ => host.parallelism.min(MAX_SHARDS),
+        _ => host.parallelism.min(within_quota),
     });
     within("the number of shards", shards as u64, 1..=MAX_SHARDS as u64)?;
     let cpus = match &config.pinning {
@@ -172,7 +190,7 @@ mod tests {
 
     fn cpus(config: Config, allowed: &[usize], parallelism: usize) -> Result<Vec<Option<usize>>> {
         let host = Host { cpus: allowed.to_vec(), parallelism, memory: 1 << 30, descriptors: 1024 };
-        Plan::new(config.dir("d").scratch(), &host).map(|plan| plan.cpus)
+        Plan::new(config.dir("d").scratch(), &host, None).map(|plan| plan.cpus)
     }
 
     #[test]

@@ -99,6 +99,10 @@ impl BlockReader {
         self.window.1.metadata()
     }
 
+    pub(crate) fn shape(&self) -> &[u8] {
+        self.window.1.shape()
+    }
+
     /// The offset of the next byte to read.
     pub fn position(&self) -> u64 {
         self.position

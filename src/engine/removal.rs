@@ -1,14 +1,15 @@
 //! Removing many blocks at once.
 
 use super::Engine;
-use crate::shard::{Answer, Tier};
+use crate::shard::{Answer, Request, Tier, Weight};
 use crate::{BlockId, BlockKind, Result};
 
 /// Removals sent before their answers are collected.
 const BATCH: usize = 4096;
 
-/// Each of these returns how many blocks it removed. It looks at every id in the store, and leaves
-/// blocks that are put while it runs. After an error, some of the blocks may remain.
+/// Each of these returns how many blocks it removed. It looks at every id in the store, leaves
+/// blocks that are put while it runs, and voids the matching [loads](Self::get_or_compute).
+/// After an error, some of the blocks may remain.
 impl Engine {
     /// Removes every block whose id starts with `prefix`.
     pub async fn remove_prefix(&self, prefix: &str) -> Result<u64> {
@@ -39,12 +40,18 @@ impl Engine {
         tier: Tier,
         chosen: fn(&BlockId) -> bool,
     ) -> Result<u64> {
-        let (mut ids, mut removed) = (self.list_in(prefix, tier).await?, 0);
-        ids.retain(chosen);
-        for batch in ids.chunks(BATCH) {
+        // First, so that a load either is void or has stored its block in time to be listed.
+        for loads in &self.cluster().loads {
+            loads.void_where(|id| id.as_str().starts_with(prefix) && chosen(id));
+        }
+        let (mut blocks, mut removed) = (self.list_versions(prefix, tier, true).await?, 0);
+        blocks.retain(|(id, _)| chosen(id));
+        for batch in blocks.chunks(BATCH) {
             let mut answers = Vec::with_capacity(batch.len());
-            for id in batch {
-                answers.push(self.start_remove(id.as_str(), tier).await);
+            for (id, version) in batch {
+                let ((port, target), only) = (self.cluster().route(id.clone()), Some(*version));
+                let remove = |reply| Request::Remove { target, tier, only, reply };
+                answers.push(port.send(Weight::Write(0), remove).await);
             }
             for existed in Answer::all(answers).await {
                 removed += u64::from(existed?);

@@ -122,6 +122,11 @@ impl BlockWriter {
         self.options.metadata = metadata;
     }
 
+    /// For the shape of the values that have been written. It must be within the limit.
+    pub(crate) fn set_shape(&mut self, shape: Bytes) {
+        self.options.shape = shape;
+    }
+
     /// For a block that memory has no room for: if it outgrows the buffer, it goes straight to a file.
     pub(crate) fn bypass_memory(&mut self, bypasses: bool) {
         self.bypasses_memory = bypasses;

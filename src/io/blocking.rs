@@ -1,12 +1,12 @@
 //! The back end that works everywhere: ordinary system calls on the runtime's pool of threads.
 
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::task::{Context, Poll};
 use std::{fs, io};
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{FallocateFlags, OFlags, fallocate};
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::aio::AioReads;
@@ -57,10 +57,10 @@ fn on_pool(ticket: usize, mut op: Op) -> JoinHandle<Completion> {
 fn perform(op: &mut Op) -> io::Result<Outcome> {
     let moved = |count: usize| Outcome::Count(count as u64);
     match op {
-        Op::Open { path, mode } => {
-            let file =
-                fs::File::options().read(true).write(true).custom_flags(mode.flags()).open(path)?;
-            return Ok(Outcome::Opened(Handle::Os(file)));
+        Op::Open { path, mode, access } => {
+            let flags = OFlags::from_bits_retain(mode.flags(*access) as u32);
+            let file = rustix::fs::open(&*path, flags, access.file_mode().into())?;
+            return Ok(Outcome::Opened(Handle::Os(file.into())));
         }
         Op::Read { file, offset, buffer, filled } => {
             return file.os()?.read_at(&mut buffer[*filled..], *offset + *filled as u64).map(moved);
@@ -79,7 +79,7 @@ fn perform(op: &mut Op) -> io::Result<Outcome> {
         Op::SetLen { file, len } => file.os()?.set_len(*len)?,
         Op::Rename { from, to } => fs::rename(from, to)?,
         Op::Remove { path } => fs::remove_file(path)?,
-        Op::CreateDir { path } => fs::create_dir(path)?,
+        Op::CreateDir { path, access } => rustix::fs::mkdir(&*path, access.folder_mode().into())?,
         Op::SyncDir { path } => fs::File::open(path)?.sync_all()?,
     }
     Ok(Outcome::Count(0))

@@ -1,11 +1,14 @@
 //! Taking sole possession of a store's folders, before any shard starts.
 
-use std::fs::{self, TryLockError};
-use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::fs;
+
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-use super::scratch;
+use super::lock::FolderLock;
+use super::op::{Access, Identity, identity, leads_to};
+use super::{permissions, scratch};
 use crate::arena::{PAGE, Piece};
 use crate::{Error, ErrorKind, Result};
 
@@ -19,6 +22,17 @@ pub(crate) struct Root {
     pub direct_io: bool,
     /// Whether space that has been written once can be written again with no change to metadata.
     pub overwrites_in_place: bool,
+    /// It changes whenever what the kernel had not yet written here may have been lost.
+    pub page_cache: u128,
+    /// The lock keeps the folder's inode from being reused. A simulated folder has none.
+    pub identity: Option<Identity>,
+}
+
+impl Root {
+    /// Whether the folder is still at its path.
+    pub fn is_in_place(&self) -> bool {
+        self.identity.is_none_or(|identity| leads_to(&self.path, identity))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,15 +46,25 @@ pub(crate) enum Tenure {
 /// The locks on a store's folders. Dropping it deletes a scratch store.
 pub(crate) struct Claim {
     tenure: Tenure,
+    access: Access,
     roots: Vec<Root>,
+    /// For each root, the permissions that a new file or folder gets there.
+    new_modes: Vec<Option<u32>>,
     locks: Vec<FolderLock>,
     /// Directories made for a store that may yet fail to open, outermost first.
     created: Vec<PathBuf>,
 }
 
 impl Claim {
-    pub fn take(dirs: &[PathBuf], tenure: Tenure, direct_io: bool) -> Result<Self> {
-        let mut claim = Self { tenure, roots: Vec::new(), locks: Vec::new(), created: Vec::new() };
+    pub fn take(dirs: &[PathBuf], tenure: Tenure, access: Access, direct_io: bool) -> Result<Self> {
+        let mut claim = Self {
+            tenure,
+            access,
+            roots: Vec::new(),
+            new_modes: Vec::new(),
+            locks: Vec::new(),
+            created: Vec::new(),
+        };
         let mut seen = Vec::new();
         for dir in dirs {
             let (dir, identity) = claim.prepare(dir)?;
@@ -53,26 +77,41 @@ impl Claim {
         }
         for (dir, _) in &seen {
             let (path, lock) = match tenure {
-                Tenure::Scratch => scratch::create(dir).map_err(|cause| unusable(dir, cause))?,
+                Tenure::Scratch => {
+                    scratch::create(dir, access).map_err(|cause| unusable(dir, cause))?
+                }
                 Tenure::OpenOrCreate | Tenure::OpenExisting => claim.lock_store(dir)?,
             };
             claim.locks.push(lock);
-            claim.roots.push(Root { path, direct_io: false, overwrites_in_place: false });
+            let identity = path.metadata().ok().map(|metadata| identity(&metadata));
+            let (page_cache, overwrites_in_place) =
+                (page_cache(identity), overwrites_in_place(&path));
+            claim.roots.push(Root {
+                path,
+                direct_io: false,
+                overwrites_in_place,
+                page_cache,
+                identity,
+            });
         }
         for root in &mut claim.roots {
-            let supported =
-                probe_direct_io(&root.path).map_err(|cause| unusable(&root.path, cause))?;
-            root.direct_io = direct_io && supported;
-            root.overwrites_in_place = overwrites_in_place(&root.path);
+            let (is_direct, sample) = match access {
+                Access::ReadOnly => (reads_directly(&root.path), None),
+                _ => probe(&root.path, access).map_err(|cause| unusable(&root.path, cause))?,
+            };
+            if let Some(sample) = &sample {
+                permissions::check_owner(&root.path, sample, access)?;
+            }
+            claim.new_modes.push(sample.map(|sample| sample.mode()));
+            root.direct_io = direct_io && is_direct && !is_tmpfs(&root.path);
         }
         Ok(claim)
     }
 
     /// Why `dir` cannot hold a part of a store, if the fault is its own. It leaves nothing behind.
-    pub fn fault_of(dir: &Path, tenure: Tenure) -> Option<Error> {
-        let error = Self::take(&[dir.to_owned()], tenure, false).err()?;
-        let code = error.io_error().and_then(io::Error::raw_os_error);
-        let is_ours = matches!(code, Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM));
+    pub fn fault_of(dir: &Path, tenure: Tenure, access: Access) -> Option<Error> {
+        let error = Self::take(&[dir.to_owned()], tenure, access, false).err()?;
+        let is_ours = error.is_host_limit();
         (error.path().is_some() && error.kind() != ErrorKind::InUse && !is_ours).then_some(error)
     }
 
@@ -80,14 +119,23 @@ impl Claim {
         &self.roots
     }
 
-    /// The store has opened, so the directories made for it stay.
+    /// The store has opened, so what was made for it stays, and its files get their permissions.
     pub fn confirm(&mut self) {
         self.created.clear();
+        self.locks.iter_mut().for_each(FolderLock::keep_file);
+        for (root, new_mode) in self.roots.iter().zip(&self.new_modes) {
+            let new_mode = if self.access == Access::Private { Some(0o700) } else { *new_mode };
+            if let Some(Err(error)) = new_mode.map(|mode| permissions::apply(&root.path, mode)) {
+                tracing::warn!(path = ?root.path, %error, "the store's permissions cannot be changed");
+            }
+        }
     }
 
     /// Deletes a scratch store, and lets others open a persistent one.
     pub fn release(&mut self) -> Result<()> {
         let mut outcome = Ok(());
+        // NFS and FUSE cannot delete a folder in which a file is open.
+        self.locks.clear();
         for root in self.roots.drain(..).filter(|_| self.tenure == Tenure::Scratch) {
             let deleted = scratch::delete(&root.path);
             outcome =
@@ -97,12 +145,11 @@ impl Claim {
             // This fails, rightly, if anything has been put there.
             let _ = fs::remove_dir(dir);
         }
-        self.locks.clear();
         outcome
     }
 
     /// Makes sure that `dir` is a directory, and returns its real path and its identity.
-    fn prepare(&mut self, dir: &Path) -> Result<(PathBuf, (u64, u64))> {
+    fn prepare(&mut self, dir: &Path) -> Result<(PathBuf, Identity)> {
         if dir.as_os_str().is_empty() {
             return Err(Error::invalid_config("a directory's path is empty"));
         }
@@ -115,18 +162,17 @@ impl Claim {
             return Err(Error::new(ErrorKind::NoStore, "holds no store").at(dir));
         }
         let mut resolve = || -> io::Result<_> {
-            self.create_dirs(&std::path::absolute(dir)?)?;
+            self.create_dirs(&std::path::absolute(dir)?, 0o777)?;
             let real = dir.canonicalize()?;
-            let metadata = real.metadata()?;
-            Ok((real, (metadata.dev(), metadata.ino())))
+            Ok((real.clone(), identity(&real.metadata()?)))
         };
         resolve().map_err(|cause| unusable(dir, cause))
     }
 
-    fn create_dirs(&mut self, path: &Path) -> io::Result<()> {
+    fn create_dirs(&mut self, path: &Path, mode: u32) -> io::Result<()> {
         let missing: Vec<_> = path.ancestors().take_while(|dir| !dir.exists()).collect();
         for dir in missing.into_iter().rev() {
-            match fs::create_dir(dir) {
+            match fs::DirBuilder::new().mode(mode).create(dir) {
                 Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => continue,
                 outcome => outcome?,
             }
@@ -140,8 +186,8 @@ impl Claim {
 
     fn lock_store(&mut self, dir: &Path) -> Result<(PathBuf, FolderLock)> {
         let path = dir.join(STORE_FOLDER);
-        self.create_dirs(&path).map_err(|cause| unusable(dir, cause))?;
-        match FolderLock::try_take(&path).map_err(|cause| unusable(&path, cause))? {
+        self.create_dirs(&path, self.access.folder_mode()).map_err(|cause| unusable(dir, cause))?;
+        match FolderLock::try_take(&path, self.access).map_err(|cause| unusable(&path, cause))? {
             Some(lock) => Ok((path, lock)),
             None => {
                 // The holder may have begun to use a folder that we made.
@@ -160,44 +206,69 @@ impl Drop for Claim {
     }
 }
 
-/// An exclusive `flock` on a folder. The kernel lets go of it if the process dies.
-pub(super) struct FolderLock(fs::File);
-
-impl FolderLock {
-    /// `None` if someone else holds it.
-    pub fn try_take(path: &Path) -> io::Result<Option<Self>> {
-        let folder = fs::File::options().read(true).custom_flags(libc::O_DIRECTORY).open(path)?;
-        match folder.try_lock() {
-            Ok(()) => Ok(Some(Self(folder))),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(cause)) => Err(cause),
-        }
-    }
-}
-
-impl Drop for FolderLock {
-    /// Closing would not be enough while a child, between fork and exec, shares the descriptor.
-    fn drop(&mut self) {
-        let _ = self.0.unlock();
-    }
-}
-
-/// Whether a real direct write works in `folder`. It fails if nothing can be written there.
-fn probe_direct_io(folder: &Path) -> io::Result<bool> {
+/// Makes a file in `folder` for a moment. It gives whether a real direct write works there, and the
+/// file's owner and permissions if the disk has room for one.
+fn probe(folder: &Path, access: Access) -> io::Result<(bool, Option<fs::Metadata>)> {
     let path = folder.join("probe");
-    let open = |flags| fs::File::options().write(true).create(true).custom_flags(flags).open(&path);
+    let open = |flags| {
+        fs::File::options()
+            .write(true)
+            .create(true)
+            .mode(access.folder_mode())
+            .custom_flags(flags)
+            .open(&path)
+    };
+    let _ = fs::remove_file(&path);
+    let sample = match open(0).and_then(|file| file.metadata()) {
+        // A full disk must still open, to serve reads and removes.
+        Err(cause) if matches!(cause.raw_os_error(), Some(libc::ENOSPC | libc::EDQUOT)) => {
+            return Ok((false, None));
+        }
+        sample => sample?,
+    };
     let written =
         open(libc::O_DIRECT).and_then(|mut file| file.write_all(&Piece::standalone(PAGE)?));
     let _ = fs::remove_file(&path);
-    match written {
-        // tmpfs takes the flag, but has no device to reach.
-        Ok(()) => Ok(rustix::fs::statfs(folder)?.f_type != libc::TMPFS_MAGIC as rustix::fs::FsWord),
-        Err(cause) => match cause.raw_os_error() {
-            // A full disk must still open, to serve reads.
-            Some(libc::EINVAL | libc::EOPNOTSUPP | libc::ENOSPC | libc::EDQUOT) => Ok(false),
-            _ => Err(cause),
-        },
+    match written.as_ref().map_err(io::Error::raw_os_error) {
+        Ok(()) => Ok((true, Some(sample))),
+        Err(Some(libc::EINVAL | libc::EOPNOTSUPP | libc::ENOSPC | libc::EDQUOT)) => {
+            Ok((false, Some(sample)))
+        }
+        Err(_) => written.map(|()| (false, None)),
     }
+}
+
+/// Whether a real direct read works on the first file in `folder` that has any bytes.
+fn reads_directly(folder: &Path) -> bool {
+    let read = |entry: io::Result<fs::DirEntry>| {
+        let mut file = fs::File::options()
+            .read(true)
+            .custom_flags(libc::O_DIRECT | libc::O_NONBLOCK)
+            .open(entry?.path())?;
+        file.read(&mut Piece::standalone(PAGE)?)
+    };
+    fs::read_dir(folder).is_ok_and(|list| list.map(read).any(|count| matches!(count, Ok(1..))))
+}
+
+/// tmpfs takes `O_DIRECT`, but has no device to reach.
+fn is_tmpfs(folder: &Path) -> bool {
+    rustix::fs::statfs(folder).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC as rustix::fs::FsWord)
+}
+
+/// Names the boot, the folder's device, and that filesystem's time in the kernel where sysfs shows it.
+/// A mount's own id would not do, since each container has another.
+fn page_cache(folder: Option<Identity>) -> u128 {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
+    let boot = boot.and_then(|text| uuid::Uuid::try_parse(text.trim()).ok());
+    let (Some(boot), Some((device, _))) = (boot, folder) else {
+        return uuid::Uuid::new_v4().as_u128();
+    };
+    let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
+    let disk = fs::read_link(format!("/sys/dev/block/{major}:{minor}")).unwrap_or_default();
+    let entry = |kind| Path::new("/sys/fs").join(kind).join(disk.file_name()?).metadata().ok();
+    let mounted =
+        ["ext4", "xfs", "f2fs"].into_iter().find_map(entry).map_or(0, |entry| entry.ino());
+    boot.as_u128() ^ (u128::from(device) << 64 | u128::from(mounted))
 }
 
 fn overwrites_in_place(folder: &Path) -> bool {
@@ -207,5 +278,9 @@ fn overwrites_in_place(folder: &Path) -> bool {
 
 fn unusable(dir: &Path, cause: io::Error) -> Error {
     let error = Error::io("write to this directory", cause).at(dir);
-    if error.kind() == ErrorKind::Io { error.with_kind(ErrorKind::InvalidConfig) } else { error }
+    if error.kind() == ErrorKind::Io && !error.is_host_limit() {
+        error.with_kind(ErrorKind::InvalidConfig)
+    } else {
+        error
+    }
 }

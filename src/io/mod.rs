@@ -7,8 +7,10 @@ mod aio;
 mod blocking;
 mod buffers;
 mod claim;
+mod lock;
 mod op;
 pub(crate) mod outside;
+mod permissions;
 mod queue;
 mod runtime;
 mod scratch;
@@ -21,6 +23,7 @@ mod uring;
 
 use std::cell::RefCell;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -33,8 +36,8 @@ use slab::Slab;
 
 pub(crate) use self::buffers::Buffers;
 pub(crate) use self::claim::{Claim, Root, STORE_FOLDER, Tenure};
+pub(crate) use self::op::{Access, File, OpenMode};
 use self::op::{Backend, Completion, Op, Outcome};
-pub(crate) use self::op::{File, OpenMode};
 pub(crate) use self::runtime::Runtime;
 use crate::arena::{PAGE, Piece};
 use crate::{Error, Result};
@@ -53,6 +56,7 @@ pub(crate) struct Io(Rc<RefCell<Driver>>);
 
 struct Driver {
     backend: Box<dyn Backend>,
+    access: Access,
     tickets: Slab<Ticket>,
     in_flight: usize,
     /// How many of the last operations were reads that started with nothing else in flight.
@@ -78,6 +82,7 @@ impl Io {
         let backend = Box::new(backend);
         Self(Rc::new(RefCell::new(Driver {
             backend,
+            access: Access::Private,
             tickets: Slab::new(),
             in_flight: 0,
             lone_reads: 0,
@@ -117,6 +122,10 @@ impl Io {
         Ok(())
     }
 
+    pub fn set_access(&self, access: Access) {
+        self.0.borrow_mut().access = access;
+    }
+
     pub fn is_idle(&self) -> bool {
         self.0.borrow().in_flight == 0
     }
@@ -129,7 +138,8 @@ impl Io {
     }
 
     pub async fn open(&self, path: &Path, mode: OpenMode) -> Result<File> {
-        match self.start(Op::Open { path: path.to_owned(), mode }).await? {
+        let access = self.0.borrow().access;
+        match self.start(Op::Open { path: path.to_owned(), mode, access }).await? {
             Output::File(file) => Ok(file),
             _ => unreachable!("an open gives a file"),
         }
@@ -146,6 +156,17 @@ impl Io {
     /// Starts writing all of `data` now, whether or not the result is awaited.
     pub fn write(&self, file: &File, offset: u64, data: Bytes) -> Written {
         Written(self.start(Op::Write { file: file.clone(), offset, data }))
+    }
+
+    /// Writes a few bytes to a file that uses the page cache. That takes less time than handing the
+    /// write to a back end, so this thread does it.
+    pub async fn write_cached(&self, file: &File, offset: u64, data: Bytes) -> Result<()> {
+        match file.os() {
+            Ok(real) => real
+                .write_all_at(&data, offset)
+                .map_err(|cause| Error::io("write", cause).at(file.path())),
+            Err(_) => self.write(file, offset, data).await,
+        }
     }
 
     pub async fn sync(&self, file: &File) -> Result<()> {
@@ -184,10 +205,8 @@ impl Io {
 
     /// Creates a directory, unless it exists.
     pub async fn create_dir(&self, path: &Path) -> Result<()> {
-        excusing(
-            io::ErrorKind::AlreadyExists,
-            self.start(Op::CreateDir { path: path.to_owned() }).await,
-        )
+        let create = Op::CreateDir { path: path.to_owned(), access: self.0.borrow().access };
+        excusing(io::ErrorKind::AlreadyExists, self.start(create).await)
     }
 
     /// Makes the creation, renaming and removal of a directory's entries durable.
@@ -229,10 +248,15 @@ enum Progress {
     Again(Op),
 }
 
+/// Some kernels give `EAGAIN` for large direct I/O, and `ECANCELED` when they cannot start a worker.
+fn was_not_tried(cause: &io::Error) -> bool {
+    matches!(cause.raw_os_error(), Some(libc::EINTR | libc::EAGAIN | libc::ECANCELED))
+}
+
 /// Decides whether an operation is over, so that no caller ever sees a partial transfer.
 fn conclude(op: Op, result: io::Result<Outcome>) -> Progress {
     let output = match (op, result) {
-        (op, Err(cause)) if cause.kind() == io::ErrorKind::Interrupted => {
+        (op, Err(cause)) if was_not_tried(&cause) => {
             return Progress::Again(op);
         }
         (op, Err(cause)) => Err(op.failure(cause)),

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::task::Context;
@@ -29,6 +30,7 @@ pub(crate) enum Op {
     Open {
         path: PathBuf,
         mode: OpenMode,
+        access: Access,
     },
     /// Reads into `buffer[filled..]` from `offset + filled`. It may stop short.
     Read {
@@ -68,6 +70,7 @@ pub(crate) enum Op {
     },
     CreateDir {
         path: PathBuf,
+        access: Access,
     },
     SyncDir {
         path: PathBuf,
@@ -77,7 +80,25 @@ pub(crate) enum Op {
     },
 }
 
-/// Files are always opened for reading and writing.
+/// Who may do what with a store's files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Access {
+    /// They are opened for reading and writing, and new ones are for their owner alone.
+    Private,
+    /// The same, but the umask decides who else may use new ones.
+    Shared,
+    ReadOnly,
+}
+
+impl Access {
+    pub fn file_mode(self) -> u32 {
+        self.folder_mode() & 0o666
+    }
+
+    pub fn folder_mode(self) -> u32 {
+        if self == Self::Shared { 0o777 } else { 0o700 }
+    }
+}
 #[derive(Clone, Copy)]
 pub(crate) struct OpenMode {
     pub create: bool,
@@ -122,6 +143,13 @@ impl File {
         &self.0.1
     }
 
+    /// Whether `path` still leads to this file. It does not wait for the device, since the kernel has
+    /// the names of an open file in memory.
+    pub fn is_at(&self, path: &Path) -> bool {
+        let metadata = self.os().and_then(fs::File::metadata);
+        metadata.map_or(true, |metadata| leads_to(path, identity(&metadata)))
+    }
+
     pub(super) fn handle(&self) -> &Handle {
         &self.0.0
     }
@@ -135,12 +163,29 @@ impl File {
     }
 }
 
+/// A file's device and inode.
+pub(super) type Identity = (u64, u64);
+
+pub(super) fn identity(metadata: &fs::Metadata) -> Identity {
+    (metadata.dev(), metadata.ino())
+}
+
+/// `false` only if `path` is known to lead elsewhere or nowhere.
+pub(super) fn leads_to(path: &Path, expected: Identity) -> bool {
+    use io::ErrorKind::{NotADirectory, NotFound, StaleNetworkFileHandle};
+    match path.metadata() {
+        Ok(metadata) => identity(&metadata) == expected,
+        Err(cause) => !matches!(cause.kind(), NotFound | NotADirectory | StaleNetworkFileHandle),
+    }
+}
+
 impl OpenMode {
-    /// The flags for `open`, beyond the access mode.
-    pub(super) fn flags(self) -> libc::c_int {
+    /// The flags for `open`.
+    pub(super) fn flags(self, access: Access) -> libc::c_int {
+        let access = if access == Access::ReadOnly { libc::O_RDONLY } else { libc::O_RDWR };
         let create = if self.create { libc::O_CREAT } else { 0 };
         let direct = if self.direct { libc::O_DIRECT } else { 0 };
-        libc::O_CLOEXEC | create | direct
+        libc::O_CLOEXEC | access | create | direct
     }
 }
 
@@ -157,7 +202,7 @@ impl Op {
             Self::Len { file } => ("find the length", file.path()),
             Self::Rename { from, .. } => ("rename", from),
             Self::Remove { path } => ("delete", path),
-            Self::CreateDir { path } => ("create the directory", path),
+            Self::CreateDir { path, .. } => ("create the directory", path),
             Self::SyncDir { path } => ("sync the directory", path),
             Self::List { path } => ("list", path),
         }

@@ -1,13 +1,19 @@
 //! What callers' threads do to a store's folders themselves, for files that callers write.
 
+use std::io::Read;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use super::Access;
 use crate::{Error, Result};
 
 /// Creates `folder` unless it exists. Its parent must: a stopped scratch store stays deleted.
-pub(crate) fn ensure_folder(folder: &Path) -> Result<()> {
-    match fs::create_dir(folder) {
+pub(crate) fn ensure_folder(folder: &Path, access: Access) -> Result<()> {
+    if access == Access::ReadOnly {
+        return Err(Error::invalid_input("the store was opened read-only"));
+    }
+    match fs::DirBuilder::new().mode(access.folder_mode()).create(folder) {
         Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => {
             Err(Error::io("create the directory", cause).at(folder))
         }
@@ -15,8 +21,16 @@ pub(crate) fn ensure_folder(folder: &Path) -> Result<()> {
     }
 }
 
-pub(crate) fn create_empty_file(path: &Path) -> Result<()> {
-    fs::File::create_new(path).map(drop).map_err(|cause| Error::io("create", cause).at(path))
+pub(crate) fn create_empty_file(path: &Path, access: Access) -> Result<()> {
+    let created =
+        fs::File::options().write(true).create_new(true).mode(access.file_mode()).open(path);
+    created.map(drop).map_err(|cause| Error::io("create", cause).at(path))
+}
+
+/// Up to `len` bytes from the start of a file, if it can be read.
+pub(crate) fn read_start(path: &Path, len: u64) -> Option<Vec<u8>> {
+    let mut bytes = Vec::new();
+    fs::File::open(path).ok()?.take(len).read_to_end(&mut bytes).ok().map(|_| bytes)
 }
 
 /// Deletes a file, if it exists.

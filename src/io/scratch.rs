@@ -2,12 +2,14 @@
 
 #![allow(unsafe_code)]
 
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::{fs, io, mem, process};
 
-use super::claim::FolderLock;
+use super::lock::FolderLock;
+use super::op::Access;
 
 const PREFIX: &str = "blockmgr-";
 
@@ -24,15 +26,19 @@ static LIVE: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
 /// Creates and locks a fresh folder in `dir`, after sweeping those whose owners died.
-pub(super) fn create(dir: &Path) -> io::Result<(PathBuf, FolderLock)> {
+pub(super) fn create(dir: &Path, access: Access) -> io::Result<(PathBuf, FolderLock)> {
     sweep(dir)?;
     let path = dir.join(format!("{PREFIX}{}", uuid::Uuid::new_v4()));
     delete_at_exit(&path);
     let make = || -> io::Result<FolderLock> {
-        fs::create_dir(&path)?;
+        fs::DirBuilder::new().mode(access.folder_mode()).create(&path)?;
         // Locked before it is marked, so that no sweep can take it for abandoned.
-        let lock = FolderLock::try_take(&path)?.ok_or(io::ErrorKind::ResourceBusy)?;
-        fs::File::create(path.join(MARKER))?;
+        let lock = FolderLock::try_take(&path, access)?.ok_or(io::ErrorKind::ResourceBusy)?;
+        fs::File::options()
+            .write(true)
+            .create_new(true)
+            .mode(access.file_mode())
+            .open(path.join(MARKER))?;
         Ok(lock)
     };
     let lock = make().inspect_err(|_| drop(delete(&path)))?;
@@ -72,7 +78,9 @@ fn sweep(dir: &Path) -> io::Result<()> {
         let is_ours = entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes())
             && entry.file_type().is_ok_and(|kind| kind.is_dir())
             && path.join(MARKER).is_file();
-        if is_ours && let Ok(Some(_lock)) = FolderLock::try_take(&path) {
+        // The lock goes at once: its owner is dead, and NFS cannot delete a file that is open.
+        if is_ours && FolderLock::try_take(&path, Access::Private).is_ok_and(|lock| lock.is_some())
+        {
             match delete(&path) {
                 Ok(()) => tracing::info!(?path, "swept a dead process's scratch store"),
                 Err(error) => {

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures_util::future::{join, join_all};
 
 use super::sim::{Crash, Fault, Machine};
-use super::{Claim, File, Io, OpenMode, Root, Runtime, Tenure};
+use super::{Access, Claim, File, Io, OpenMode, Root, Runtime, Tenure};
 use crate::ErrorKind;
 use crate::arena::{PAGE, Piece};
 
@@ -221,7 +221,8 @@ fn misaligned_direct_io_is_caught() {
 
 fn on_real_files(runtime: Runtime, case: impl AsyncFnOnce(&Io, &Root)) {
     let dir = tempfile::tempdir().unwrap();
-    let claim = Claim::take(&[dir.path().to_owned()], Tenure::OpenOrCreate, true).unwrap();
+    let claim =
+        Claim::take(&[dir.path().to_owned()], Tenure::OpenOrCreate, Access::Private, true).unwrap();
     let outcome = runtime.run(async |io| {
         let mut work = pin!(case(&io, &claim.roots()[0]));
         poll_fn(|cx| {
@@ -237,7 +238,13 @@ fn on_real_files(runtime: Runtime, case: impl AsyncFnOnce(&Io, &Root)) {
 /// Transfers are cut short and interrupted, which no caller should notice.
 fn on_simulated_files(seed: u64, case: impl AsyncFnOnce(&Io, &Root)) {
     let (machine, mut random) = (Machine::new(seed), fastrand::Rng::with_seed(seed));
-    let root = Root { path: "/store".into(), direct_io: true, overwrites_in_place: true };
+    let root = Root {
+        path: "/store".into(),
+        direct_io: true,
+        overwrites_in_place: true,
+        page_cache: 0,
+        identity: None,
+    };
     machine.mount(&root.path);
     machine
         .inject(move |fault, _| matches!(fault, Fault::Short | Fault::Interrupt) && random.bool());

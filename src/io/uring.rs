@@ -138,13 +138,15 @@ fn submission(op: &mut Op, paths: &mut Vec<CString>) -> io::Result<squeue::Entry
         }
         Op::Sync { file } => opcode::Fsync::new(fd(file)?).flags(FsyncFlags::DATASYNC).build(),
         Op::Allocate { file, len } => opcode::Fallocate::new(fd(file)?, *len).build(),
-        Op::Open { path, mode } => opcode::OpenAt::new(cwd, name(path)?)
-            .flags(libc::O_RDWR | mode.flags())
-            .mode(0o666)
+        Op::Open { path, mode, access } => opcode::OpenAt::new(cwd, name(path)?)
+            .flags(mode.flags(*access))
+            .mode(access.file_mode())
             .build(),
         Op::Rename { from, to } => opcode::RenameAt::new(cwd, name(from)?, cwd, name(to)?).build(),
         Op::Remove { path } => opcode::UnlinkAt::new(cwd, name(path)?).build(),
-        Op::CreateDir { path } => opcode::MkDirAt::new(cwd, name(path)?).mode(0o777).build(),
+        Op::CreateDir { path, access } => {
+            opcode::MkDirAt::new(cwd, name(path)?).mode(access.folder_mode()).build()
+        }
         Op::SetLen { .. } | Op::Len { .. } | Op::SyncDir { .. } | Op::List { .. } => {
             return Err(io::ErrorKind::Unsupported.into());
         }

@@ -3,7 +3,7 @@
 use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use bytes::Buf;
 
@@ -12,6 +12,7 @@ use super::ledger::{Charge, Ledger};
 use super::stamp;
 use super::values::Values;
 use crate::arena::{Piece, Pieces};
+use crate::serial::Serial;
 use crate::{BlockId, MemoryMode, StorageLevel};
 
 /// What an entry and its places in the index and the recency order take on the heap.
@@ -36,10 +37,16 @@ pub(crate) struct Entry {
     level: StorageLevel,
     /// Only the owner uses this, and `slot`.
     pub(super) is_on_disk: AtomicBool,
+    /// The two halves of the version are apart, to fill padding.
+    version_epoch: u32,
     payload: Payload,
     hash: u64,
-    slot: AtomicUsize,
-    metadata: Box<[u8]>,
+    version_counter: u64,
+    slot: AtomicU32,
+    is_protected: bool,
+    metadata_len: u16,
+    /// The metadata, and then the shape.
+    notes: Box<[u8]>,
     /// Pays for everything but the arena's pages, for as long as a reader holds the entry.
     pub(super) charge: Charge,
 }
@@ -96,29 +103,42 @@ pub(crate) struct Label<'a> {
     pub hash: u64,
     pub level: StorageLevel,
     pub metadata: &'a [u8],
+    /// The shape of its values. It is empty if they are not checked.
+    pub shape: &'a [u8],
     pub expires_at: Option<u64>,
+    pub is_protected: bool,
 }
 
 impl Label<'_> {
     pub fn overhead(&self) -> usize {
         let expiry = if self.expires_at.is_some() { EXPIRY_OVERHEAD } else { 0 };
-        ENTRY_OVERHEAD + expiry + self.id.heap_bytes() + self.metadata.len()
+        ENTRY_OVERHEAD + expiry + self.id.heap_bytes() + self.metadata.len() + self.shape.len()
     }
 }
 
 impl Entry {
-    pub(super) fn new(label: Label<'_>, contents: Contents, shard: usize, slot: usize) -> Self {
+    pub(super) fn new(
+        label: Label<'_>,
+        version: Serial,
+        contents: Contents,
+        shard: usize,
+        slot: usize,
+    ) -> Self {
         Self {
             id: label.id.clone(),
             hash: label.hash,
             len: contents.payload.len(),
             last_used: AtomicU64::new(stamp::now()),
             expires_at: label.expires_at.map(|at| NonZeroU64::new(at).unwrap_or(NonZeroU64::MIN)),
-            slot: slot.into(),
+            slot: (slot as u32).into(),
+            version_epoch: version.epoch,
+            version_counter: version.counter,
+            is_protected: label.is_protected,
             is_on_disk: false.into(),
             shard: shard as u16,
             level: label.level,
-            metadata: label.metadata.into(),
+            metadata_len: label.metadata.len() as u16,
+            notes: [label.metadata, label.shape].concat().into(),
             payload: contents.payload,
             charge: contents.charge,
         }
@@ -129,9 +149,15 @@ impl Entry {
             id: &self.id,
             hash: self.hash,
             level: self.level,
-            metadata: &self.metadata,
+            metadata: self.metadata(),
+            shape: self.shape(),
             expires_at: self.expires_at(),
+            is_protected: self.is_protected,
         }
+    }
+
+    pub fn version(&self) -> Serial {
+        Serial { epoch: self.version_epoch, counter: self.version_counter }
     }
 
     #[inline]
@@ -150,7 +176,11 @@ impl Entry {
     }
 
     pub fn metadata(&self) -> &[u8] {
-        &self.metadata
+        &self.notes[..self.metadata_len.into()]
+    }
+
+    pub fn shape(&self) -> &[u8] {
+        &self.notes[self.metadata_len.into()..]
     }
 
     #[inline]
@@ -199,11 +229,11 @@ impl Entry {
     }
 
     pub(super) fn slot(&self) -> usize {
-        self.slot.load(Relaxed)
+        self.slot.load(Relaxed) as usize
     }
 
     pub(super) fn move_to(&self, slot: usize) {
-        self.slot.store(slot, Relaxed);
+        self.slot.store(slot as u32, Relaxed);
     }
 
     pub(super) fn last_used(&self) -> u64 {

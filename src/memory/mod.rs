@@ -23,6 +23,7 @@ use self::hit_index::is_pinned;
 pub(crate) use self::ledger::{Charge, Ledger};
 pub(crate) use self::values::{ValueList, Values};
 use crate::arena::Arena;
+use crate::serial::Serial;
 use crate::{BlockId, Error, MemoryMode, Result};
 
 /// Freed memory that a shard keeps resident, so that the put after an eviction takes no page faults.
@@ -153,8 +154,8 @@ impl MemoryStore {
         self.on_heap_bytes
     }
 
-    pub fn labels(&self) -> impl Iterator<Item = Label<'_>> {
-        self.residents.iter().map(|(_, resident)| resident.entry.label())
+    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.residents.iter().map(|(_, resident)| &*resident.entry)
     }
 
     pub fn has_retired(&self) -> bool {
@@ -214,9 +215,9 @@ impl MemoryStore {
     }
 
     /// Makes `contents` the block `label.id`, in one step for readers.
-    pub fn commit(&mut self, label: Label<'_>, contents: Contents) -> Arc<Entry> {
+    pub fn commit(&mut self, label: Label<'_>, version: Serial, contents: Contents) -> Arc<Entry> {
         let slot = self.residents.vacant_key();
-        let entry = Arc::new(Entry::new(label, contents, self.shard, slot));
+        let entry = Arc::new(Entry::new(label, version, contents, self.shard, slot));
         let (queued_at, rdd) = (entry.last_used(), label.id.rdd());
         self.residents.insert(Resident { entry: entry.clone(), queued_at, rdd });
         self.recency.insert((queued_at, slot));

@@ -82,9 +82,9 @@ impl Block {
         Self { source: Source::Disk(Arc::new(loaded)), piece: 0, offset: 0, remaining }
     }
 
-    pub(crate) fn from_bytes(bytes: Bytes, metadata: &[u8]) -> Self {
+    pub(crate) fn from_bytes(bytes: Bytes, metadata: &[u8], shape: &[u8]) -> Self {
         let pieces = Some(bytes).filter(|bytes| !bytes.is_empty()).into_iter().collect();
-        Self::from_disk(Loaded { pieces, metadata: metadata.into() })
+        Self::from_disk(Loaded { pieces, metadata: metadata.into(), shape: shape.into() })
     }
 
     /// Keeps only `range`, which lies within the block.
@@ -113,6 +113,14 @@ impl Block {
         match &self.source {
             Source::Memory(entry) => entry.metadata(),
             Source::Disk(loaded) => &loaded.metadata,
+        }
+    }
+
+    /// The shape of the block's values. It is empty if they are not checked.
+    pub(crate) fn shape(&self) -> &[u8] {
+        match &self.source {
+            Source::Memory(entry) => entry.shape(),
+            Source::Disk(loaded) => &loaded.shape,
         }
     }
 

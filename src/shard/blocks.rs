@@ -30,13 +30,22 @@ impl Put {
 
     fn label(&self, expires_at: Option<u64>) -> Label<'_> {
         let (Target { id, hash }, options) = (&self.target, &self.options);
-        Label { id, hash: *hash, level: options.level, metadata: &options.metadata, expires_at }
+        Label {
+            id,
+            hash: *hash,
+            level: options.level,
+            metadata: &options.metadata,
+            shape: &options.shape,
+            expires_at,
+            is_protected: options.is_protected,
+        }
     }
 }
 
 /// What the disk keeps of a label.
 pub(super) fn attributes(label: Label<'_>) -> Attributes<'_> {
-    Attributes { level: label.level, metadata: label.metadata, expires_at: label.expires_at }
+    let Label { level, metadata, shape, expires_at, is_protected, .. } = label;
+    Attributes { level, metadata, shape, expires_at, is_protected, version: None }
 }
 
 impl Copies for Shard {
@@ -53,8 +62,7 @@ impl Copies for Shard {
 impl Shard {
     /// The label of a block that is stored now.
     pub(super) fn label<'a>(&self, put: &'a Put) -> Label<'a> {
-        let ttl = put.options.ttl.filter(|_| put.target.id.kind().is_disposable());
-        put.label(ttl.map(|ttl| self.cluster.calendar.after(ttl)))
+        put.label(put.options.ttl.map(|ttl| self.cluster.calendar.after(ttl)))
     }
 
     pub(super) async fn get(&self, target: &Target, extent: Extent) -> Result<Option<Block>> {
@@ -79,7 +87,11 @@ impl Shard {
         if let Some(entry) = self.cluster.pin_hashed(target.hash, target.id.as_str()) {
             return Some(Source::Memory(entry));
         }
-        self.find_on_disk(target).map(Source::Disk)
+        let found = self.find_on_disk(target);
+        if found.is_none() {
+            self.remove_if_expired(target).await;
+        }
+        found.map(Source::Disk)
     }
 
     pub(super) fn find_on_disk(&self, target: &Target) -> Option<Found> {
@@ -100,12 +112,13 @@ impl Shard {
         let block = Block::from_disk(self.disk.read(&found, range).await?);
         self.time_read(&found, began);
         let (level, version) = (found.level(), found.version());
+        let is_protected = promotes && found.is_protected(&target.id);
         // Making room may wait for a spill, and that for the compaction which `found` holds up.
         drop(found);
         if promotes {
             let (id, expires_at) = (&target.id, self.disk.expiry_of(&target.id));
-            let label =
-                Label { id, hash: target.hash, level, metadata: block.metadata(), expires_at };
+            let (hash, metadata, shape) = (target.hash, block.metadata(), block.shape());
+            let label = Label { id, hash, level, metadata, shape, expires_at, is_protected };
             if let Some(entry) = Box::pin(self.cache(label, version, block.clone())).await {
                 self.count(|stats| stats.promotions += 1);
                 return Ok(Block::in_memory(entry));
@@ -136,7 +149,8 @@ impl Shard {
             .ok()??;
         let _busy = self.unfinished.begin();
         room.fill(data).await;
-        let entry = is_wanted().then(|| self.memory.borrow_mut().commit(label, room.into()))?;
+        let entry =
+            is_wanted().then(|| self.memory.borrow_mut().commit(label, version, room.into()))?;
         self.memory.borrow_mut().set_on_disk(&entry, true);
         Some(entry)
     }
@@ -168,7 +182,11 @@ impl Shard {
 
     /// Whether the put must give way to a block that exists. The caller holds the turn.
     pub(super) fn loses(&self, put: &Put) -> Result<bool> {
-        let loses = put.when_present == WhenPresent::Keep && self.describe(&put.target).is_some();
+        let loses = match &put.when_present {
+            WhenPresent::Replace => false,
+            WhenPresent::Load(load) if load.is_void() => return Ok(true),
+            WhenPresent::Keep | WhenPresent::Load(_) => self.describe(&put.target).is_some(),
+        };
         if loses {
             self.disk.check_sound(&put.target.id)?;
         }
@@ -205,20 +223,30 @@ impl Shard {
         if self.disk.version_of(label.id).is_some() {
             self.disk.apply(Box::pin(self.disk.stage_removal(label.id)).await?);
         }
-        self.memory.borrow_mut().commit(label, contents);
-        self.count(|stats| stats.puts += 1);
+        self.memory.borrow_mut().commit(label, self.disk.next_version(), contents);
+        self.note_put(label);
         Ok(())
     }
 
     pub(super) fn commit_to_disk(&self, label: Label<'_>, staged: Staged<'_>) {
         self.disk.apply(staged);
         self.remove_from_memory(label.hash, label.id);
+        self.note_put(label);
+    }
+
+    /// A load that is under way has an older value, which must not be stored if this one is evicted.
+    fn note_put(&self, label: Label<'_>) {
+        self.cluster.loads[self.index].void(label.id);
         self.count(|stats| stats.puts += 1);
     }
 
     pub(super) async fn status(&self, target: &Target) -> Option<BlockStatus> {
         let _turn = self.turns.take(target.hash).await;
-        self.describe(target)
+        let status = self.describe(target);
+        if status.is_none() {
+            self.remove_if_expired(target).await;
+        }
+        status
     }
 
     pub(super) async fn verify(&self, target: &Target, repair: bool) -> Result<Option<u64>> {
@@ -231,11 +259,12 @@ impl Shard {
         };
         let is_damaged = |outcome: &Result<_>| outcome.as_ref().is_err_and(Error::is_damage);
         let mut outcome = check().await;
-        if repair && is_damaged(&outcome) {
+        if is_damaged(&outcome) {
             // One bad read may be the cable's fault, and not the block's.
             outcome = check().await;
         }
-        if repair && is_damaged(&outcome) {
+        // A block that the device cannot read may be intact, so only a caller who names it removes it.
+        if repair && outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Corrupt) {
             self.disk.check_sound(&target.id)?;
             self.disk.apply(self.disk.stage_removal(&target.id).await?);
             self.remove_from_memory(target.hash, &target.id);
@@ -254,8 +283,15 @@ impl Shard {
             level,
             in_memory: in_memory.is_some(),
             on_disk: on_disk.is_some(),
-            expires_at: expires_at.map(system_time),
+            expires_at: expires_at.map(|at| system_time(self.cluster.calendar.to_system_clock(at))),
         })
+    }
+
+    /// The block's version, even if it has expired.
+    pub(super) fn version_of(&self, target: &Target) -> Option<Serial> {
+        let in_memory =
+            || self.cluster.hits.inspect(target.hash, target.id.as_str(), |it| it.version());
+        self.disk.version_of(&target.id).or_else(in_memory)
     }
 
     pub(super) fn remove_from_memory(&self, hash: u64, id: impl AsRef<str>) -> bool {

@@ -9,8 +9,10 @@ use super::ShardSettings;
 use super::port::Port;
 use super::report::Report;
 use super::request::{Extent, Target};
+use crate::barrier::Barrier;
 use crate::disk::Store;
 use crate::expiry::Calendar;
+use crate::flights::Flights;
 use crate::io::Root;
 use crate::memory::{Entry, HitCounts, HitIndex, Ledger};
 use crate::stats::Finding;
@@ -38,6 +40,9 @@ pub(crate) struct Cluster {
     pub(super) gathering: Mutex<()>,
     /// Held by the one receiver tracker that may use the store's stream state.
     pub tracking: Arc<Mutex<()>>,
+    pub(super) barrier: Barrier,
+    /// By shard, the loads under way. Each gives its block, and whether that is in the store.
+    pub loads: Vec<Flights<(Block, bool)>>,
     /// Opened by whichever shard starts first.
     pub(super) store: OnceCell<Result<Arc<Store>>>,
 }
@@ -60,6 +65,8 @@ impl Cluster {
             ledger: Ledger::new(settings.memory_budget, shards),
             gathering: Mutex::new(()),
             tracking: Arc::default(),
+            barrier: Barrier::new(shards),
+            loads: (0..shards).map(|_| Flights::default()).collect(),
             store: OnceCell::new(),
         }
     }
@@ -117,6 +124,7 @@ impl Cluster {
 
     /// Fails the callers of a shard that could not run.
     pub fn bury(&self, shard: usize, failure: Error) {
+        self.barrier.abort(failure.clone());
         self.ports[shard].bury(Some(failure));
     }
 

@@ -1,4 +1,4 @@
-//! Reclaiming blocks whose time to live has ended. Reads never depend on it: they check for themselves.
+//! Reclaiming blocks whose time to live has ended. Reads check for themselves.
 
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -8,8 +8,9 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 
 use super::Shard;
-use crate::Result;
+use super::request::Target;
 use crate::io::Clock;
+use crate::{BlockId, Error};
 
 /// Blocks are reclaimed in batches this far apart at least.
 const SHORTEST_WAIT_MILLIS: u64 = 1000;
@@ -33,7 +34,9 @@ struct Setting {
 
 impl Alarm {
     pub fn poll(&mut self, shard: &Shard, clock: &dyn Clock, cx: &mut Context<'_>) -> Poll<()> {
-        let next = [shard.disk.next_expiry(), shard.memory.borrow().next_expiry()];
+        let is_writable = !shard.cluster.settings().disk.is_read_only;
+        let next =
+            [shard.disk.next_expiry().filter(|_| is_writable), shard.memory.borrow().next_expiry()];
         let Some(expiry) = next.into_iter().flatten().min() else {
             self.0 = None;
             return Poll::Pending;
@@ -59,28 +62,52 @@ impl Alarm {
 
 impl Shard {
     /// Removes the blocks that have expired by now.
-    pub(super) async fn expire(&self) -> Result<()> {
+    pub(super) async fn expire(&self) {
         let now = self.cluster.calendar.now();
-        let outcome = self.expire_on_disk(now).await;
+        self.expire_on_disk(now).await;
         self.expire_in_memory(now).await;
         self.dispose().await;
-        outcome
     }
 
-    async fn expire_on_disk(&self, now: u64) -> Result<()> {
-        let port = &self.cluster.ports()[self.index];
-        for number in 1.. {
-            let first = self.disk.first_expired(now).filter(|_| !port.is_closing());
-            let Some((id, version)) = first else { break };
-            if self.disk.expire(&id, version).await? {
-                self.remove_from_memory(self.cluster.hash(id.as_str()), &id);
-                self.count(|stats| stats.expirations += 1);
-            }
-            if number % BATCH == 0 {
-                yield_now().await;
+    pub(super) async fn expire_on_disk(&self, now: u64) {
+        if self.cluster.settings().disk.is_read_only {
+            return;
+        }
+
+        loop {
+            match self.disk.expire_some(now, |id| self.note_expired(id)).await {
+                Ok(true) => {}
+                Ok(false) => return,
+                Err(error) => return self.note_not_expired(&error),
             }
         }
-        Ok(())
+    }
+
+    /// A caller is about to learn that a block is absent. If that is because it has expired, it is
+    /// removed first, so that it stays absent after a restart whatever the clock says then. The caller
+    /// holds the turn.
+    pub(super) async fn remove_if_expired(&self, target: &Target) {
+        if self.disk.holds_expired(&target.id)
+            && self.disk.is_persistent()
+            && !self.cluster.settings().disk.is_read_only
+        {
+            match Box::pin(self.disk.stage_removal(&target.id)).await.map(|it| self.disk.apply(it))
+            {
+                Ok(true) => self.note_expired(&target.id),
+                Ok(false) => {}
+                Err(error) => self.note_not_expired(&error),
+            }
+        }
+    }
+
+    fn note_expired(&self, id: &BlockId) {
+        self.remove_from_memory(self.cluster.hash(id.as_str()), id);
+        self.count(|stats| stats.expirations += 1);
+    }
+
+    fn note_not_expired(&self, error: &Error) {
+        tracing::warn!(%error, "expired blocks stay on disk for now");
+        self.disk.count_error(error);
     }
 
     async fn expire_in_memory(&self, now: u64) {

@@ -42,7 +42,7 @@ use self::streams::Held;
 pub(crate) use self::tiers::Tier;
 use self::turns::Turns;
 use crate::disk::{DiskSettings, DiskStore, Durability, Store};
-use crate::io::{Clock, Io, Root};
+use crate::io::{Access, Clock, Io, Root};
 use crate::memory::MemoryStore;
 use crate::stats::{IoPath, ShardStats};
 use crate::{Result, StorageLevel};
@@ -53,6 +53,7 @@ pub(crate) struct ShardSettings {
     pub max_get_size: u64,
     pub busy_poll: Duration,
     pub read_poll: Duration,
+    pub access: Access,
     pub disk: DiskSettings,
 }
 
@@ -101,16 +102,23 @@ pub(crate) async fn run(
 ) -> Result<()> {
     let port = cluster.ports()[seat.index].clone();
     let settings = *cluster.settings();
+    io.set_access(settings.access);
     let life = async {
-        let shard = Shard::open(cluster, seat, roots, &io).await?;
-        started();
-        let outcome = shard.disk.run(clock, &shard, shard.serve(clock)).await;
+        let shard = Shard::open(cluster.clone(), seat, roots, &io).await?;
+        let requests = async {
+            started();
+            shard.serve(clock).await
+        };
+        let outcome = shard.disk.run(clock, &shard, &cluster.barrier, requests).await;
         shard.cluster.leave_report(shard.report(0));
         outcome
     };
     let outcome = AssertUnwindSafe(rounds::drive(&port, &io, settings, life)).catch_unwind().await;
     let outcome = outcome.unwrap_or_else(|_| Err(shard_panicked()));
     port.bury(outcome.as_ref().err().cloned());
+    if let Err(error) = &outcome {
+        cluster.barrier.abort(error.clone());
+    }
     let drained = poll_fn(|cx| match io.drive(cx) {
         Ok(()) if !io.is_idle() => Poll::Pending,
         done => Poll::Ready(done),

@@ -11,7 +11,9 @@ use super::port::{Credits, Port, Reply};
 use super::report::Report;
 use super::room::{Appeal, Need, Offer};
 use super::tiers::Tier;
+use crate::flights::Validity;
 use crate::memory::{Charge, Contents, Demand, Entry, Reservation};
+use crate::serial::Serial;
 use crate::stats::Finding;
 use crate::{Block, BlockId, BlockStatus, Error, ErrorKind, PutOptions, Result, StorageLevel};
 
@@ -35,12 +37,16 @@ pub(crate) enum Request {
     Remove {
         target: Target,
         tier: Tier,
+        /// The one version to remove, if not any.
+        only: Option<Serial>,
         reply: Reply<bool>,
     },
     List {
         prefix: String,
         tier: Tier,
-        reply: Reply<Vec<BlockId>>,
+        /// Leaves out the blocks whose puts arrive after this request.
+        only_earlier: bool,
+        reply: Reply<Vec<(BlockId, Serial)>>,
     },
 
     GetFromMemory {
@@ -155,10 +161,12 @@ pub(crate) struct Put {
     pub when_present: WhenPresent,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone)]
 pub(crate) enum WhenPresent {
     Replace,
     Keep,
+    /// Keeps it, and stores nothing either if the id has changed since this load began.
+    Load(Validity),
 }
 
 /// A range of a block whose size is not known yet.

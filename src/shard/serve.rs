@@ -55,6 +55,10 @@ impl Shard {
         })
         .await;
         self.held.borrow_mut().clear();
+        // The clock may be set back before the next open.
+        if self.disk.is_persistent() {
+            self.expire_on_disk(self.cluster.calendar.now()).await;
+        }
     }
 
     fn tidy_memory(
@@ -106,14 +110,14 @@ impl Shard {
         match request {
             Request::Get { .. } | Request::Put { .. } => unreachable!("these are handled inline"),
             Request::Status { target, reply } => self.answer(reply, Ok(self.status(&target).await)),
-            Request::Remove { target, tier, reply } => {
-                let removed = self.remove(&target, tier).await;
+            Request::Remove { target, tier, only, reply } => {
+                let removed = self.remove(&target, tier, only).await;
                 // The caller may count on the memory being free.
                 self.dispose().await;
                 self.answer_about(reply, removed, "remove", &target)
             }
-            Request::List { prefix, tier, reply } => {
-                self.answer(reply, Ok(self.list(&prefix, tier).await))
+            Request::List { prefix, tier, only_earlier, reply } => {
+                self.answer(reply, Ok(self.list(&prefix, tier, only_earlier).await))
             }
 
             Request::GetFromMemory { target, reply } => {
@@ -166,7 +170,7 @@ impl Shard {
 
             Request::Flush { reply } => {
                 // Puts that nobody waits for may still be ahead of it.
-                self.turns.wait_for_all().await;
+                self.turns.wait_for_all(|| ()).await;
                 self.answer(reply, self.disk.flush().await);
             }
             Request::Compact { reply } => self.answer(reply, self.disk.compact().await),
@@ -179,10 +183,7 @@ impl Shard {
                 self.answer(reply, Ok(self.report(self.under_way.get() - 1)))
             }
             Request::Expire => {
-                if let Err(error) = self.expire().await {
-                    tracing::warn!(%error, "expired blocks stay on disk for now");
-                    self.disk.count_error(&error);
-                }
+                self.expire().await;
                 self.is_expiring.set(false);
             }
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::Shard;
 use super::blocks::attributes;
-use crate::disk::Staged;
+use crate::disk::{Attributes, Staged};
 use crate::memory::{Charge, Entry, Label, Values, Victims};
 use crate::offload::off_shard;
 use crate::{Block, Result};
@@ -70,7 +70,7 @@ impl Shard {
     pub(super) async fn bytes_of(&self, entry: Arc<Entry>) -> Result<Block> {
         let Some(values) = entry.values() else { return Ok(Block::in_memory(entry)) };
         let (bytes, _) = Box::pin(values.serialize(0, usize::MAX)).await?;
-        Ok(Block::from_bytes(bytes.into(), entry.metadata()))
+        Ok(Block::from_bytes(bytes.into(), entry.metadata(), entry.shape()))
     }
 
     /// `false` if the block's serializer has failed. That is no fault of the put that needs the
@@ -92,7 +92,11 @@ impl Shard {
     }
 
     async fn stage_spill<'a>(&self, entry: &'a Arc<Entry>) -> Result<Staged<'a>> {
-        let (id, attributes) = (entry.label().id, attributes(entry.label()));
+        // A persistent store spills only a block whose copy on disk was removed, and the new record
+        // must outrank that tombstone.
+        let version = Some(entry.version()).filter(|_| !self.disk.is_persistent());
+        let (id, attributes) =
+            (entry.label().id, Attributes { version, ..attributes(entry.label()) });
         let Some(values) = entry.values() else {
             return self.disk.stage_put(id, attributes, Block::in_memory(entry.clone())).await;
         };

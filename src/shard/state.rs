@@ -11,8 +11,14 @@ use crate::{Block, BlockId, Result, StorageLevel};
 /// Pieces of state read at once.
 const LOAD_DEPTH: usize = 32;
 
-const STATE: Attributes =
-    Attributes { level: StorageLevel::DiskOnly, metadata: &[], expires_at: None };
+const STATE: Attributes = Attributes {
+    level: StorageLevel::DiskOnly,
+    metadata: &[],
+    shape: &[],
+    expires_at: None,
+    is_protected: false,
+    version: None,
+};
 
 impl Shard {
     pub(super) async fn set_state(&self, target: &Target, data: Option<Bytes>) -> Result<bool> {
@@ -26,7 +32,7 @@ impl Shard {
     }
 
     pub(super) async fn load_states(&self, prefix: &str) -> Vec<(BlockId, Result<Bytes>)> {
-        self.turns.wait_for_all().await;
+        self.turns.wait_for_all(|| ()).await;
         let load = async |id: BlockId| {
             let found = self.disk.find(Name::internal(&id))?;
             let loaded = self.disk.read(&found, 0..found.size()).await;

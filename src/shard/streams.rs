@@ -45,7 +45,7 @@ impl Shard {
         Ok(Some(match self.disk.lease(&found).await? {
             Some(lease) => {
                 self.time_read(&found, began);
-                let head = Block::from_bytes(Bytes::new(), lease.metadata());
+                let head = Block::from_disk(lease.head());
                 Opened::File {
                     size,
                     head,

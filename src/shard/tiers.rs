@@ -1,5 +1,6 @@
 //! Operations on one of the two stores alone, for Spark's MemoryStore and DiskStore.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -7,6 +8,7 @@ use super::Shard;
 use super::blocks::attributes;
 use super::request::{Extent, Put, Target};
 use crate::memory::{Contents, Entry};
+use crate::serial::Serial;
 use crate::{Block, BlockId, Result};
 
 /// Which copies of a block an operation is about.
@@ -25,8 +27,12 @@ impl Shard {
 
     /// Reads the copy on disk, and promotes nothing.
     pub(super) async fn get_from_disk(&self, target: &Target) -> Result<Option<Block>> {
-        drop(self.turns.take(target.hash).await);
-        let Some(found) = self.find_on_disk(target) else { return Ok(None) };
+        let turn = self.turns.take(target.hash).await;
+        let Some(found) = self.find_on_disk(target) else {
+            self.remove_if_expired(target).await;
+            return Ok(None);
+        };
+        drop(turn);
         let range = Extent::WHOLE.resolve(found.size(), self.cluster.settings().max_get_size)?;
         let began = self.round_began.get();
         let loaded = self.disk.read(&found, range).await?;
@@ -56,8 +62,18 @@ impl Shard {
         Ok(true)
     }
 
-    pub(super) async fn remove(&self, target: &Target, tier: Tier) -> Result<bool> {
+    /// Removes a block, or with `only` just that version of it.
+    pub(super) async fn remove(
+        &self,
+        target: &Target,
+        tier: Tier,
+        only: Option<Serial>,
+    ) -> Result<bool> {
         let _turn = self.turns.take(target.hash).await;
+        if only.is_some() && self.version_of(target).is_some_and(|current| Some(current) != only) {
+            return Ok(false);
+        }
+        self.cluster.loads[self.index].void(&target.id);
         let was_alive = self.describe(target).is_some();
         let from_disk =
             tier != Tier::Memory && self.disk.apply(self.disk.stage_removal(&target.id).await?);
@@ -71,19 +87,36 @@ impl Shard {
         Ok(existed)
     }
 
-    pub(super) async fn list(&self, prefix: &str, tier: Tier) -> Vec<BlockId> {
-        self.turns.wait_for_all().await;
+    /// With `only_earlier`, it leaves out the blocks whose puts arrive after it.
+    pub(super) async fn list(
+        &self,
+        prefix: &str,
+        tier: Tier,
+        only_earlier: bool,
+    ) -> Vec<(BlockId, Serial)> {
+        let arrival = self.disk.next_version();
+        let awaited =
+            HashMap::<_, _>::from_iter(self.turns.wait_for_all(|| self.disk.next_version()).await);
+        let now = self.cluster.calendar.now();
+        self.expire_on_disk(now).await;
         let (memory, mut ids) = (self.memory.borrow(), Vec::new());
         if tier != Tier::Disk {
-            let listed = memory.labels().filter(|label| {
+            let listed = memory.entries().filter(|entry| {
+                let label = entry.label();
                 label.id.as_str().starts_with(prefix)
-                    && !self.cluster.calendar.has_passed(label.expires_at)
+                    && label.expires_at.is_none_or(|expiry| expiry > now)
                     && (tier == Tier::Memory || self.disk.version_of(label.id).is_none())
             });
-            ids.extend(listed.map(|label| label.id.clone()));
+            ids.extend(listed.map(|entry| (entry.label().id.clone(), entry.version())));
         }
         if tier != Tier::Memory {
-            ids.extend(self.disk.list(prefix));
+            ids.extend(self.disk.list(prefix, now));
+        }
+        if only_earlier {
+            let limit = |id: &BlockId| awaited.get(&self.cluster.hash(id.as_str()));
+            ids.retain(|(id, version)| {
+                *version < arrival || limit(id).is_some_and(|it| version < it)
+            });
         }
         ids
     }

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 
+use futures_util::future::join_all;
 use hashbrown::HashTable;
 use tokio::sync::oneshot;
 
@@ -39,12 +40,15 @@ impl Turns {
         Turn { turns: self, hash }
     }
 
-    /// Waits for the operations that have arrived so far, on whatever id.
-    pub async fn wait_for_all(&self) {
+    /// Waits for the operations that have arrived so far, on whatever id. It gives each id's hash, with
+    /// what `note` said between those operations and any later one.
+    pub async fn wait_for_all<T>(&self, note: impl Fn() -> T) -> Vec<(u64, T)> {
         let taken: Vec<_> = self.0.borrow().iter().map(|(hash, _)| *hash).collect();
-        for hash in taken {
-            drop(self.take(hash).await);
-        }
+        let wait = async |hash| {
+            let _turn = self.take(hash).await;
+            (hash, note())
+        };
+        join_all(taken.into_iter().map(&wait)).await
     }
 
     /// Takes the turn if it is free, and otherwise gives `wait` the queue for it.

@@ -73,7 +73,7 @@ impl<T: HeapSize + Send + Sync + 'static, S: Serializer<T>> Broadcast<T, S> {
     /// or unpersisted. A piece that is not here is [`Missing`](ErrorKind::Missing).
     pub async fn fetch(&self) -> Result<BroadcastValue<T>> {
         let (engine, name) = (&self.pieces.engine, self.pieces.name("")?);
-        let mut work = Some(self.clone().reassemble(name.clone()));
+        let mut work = Some(|_| self.clone().reassemble(name.clone()));
         loop {
             if let Some(entry) = engine.cluster().pin(name.as_str(), |_| true) {
                 return BroadcastValue::of(SharedValues::of(entry)?, &name);

@@ -46,7 +46,7 @@ impl DiskBlockManager {
         }
         let slot = cluster.settings().disk.placement.slot(name.as_str());
         let folder = slot.folder(&cluster.roots()[slot.dir].path);
-        outside::ensure_folder(&folder)?;
+        outside::ensure_folder(&folder, cluster.settings().access)?;
         Ok(folder.join(name.as_str()))
     }
 
@@ -88,7 +88,7 @@ impl DiskBlockManager {
     fn create_temp_block(&self, family: &str) -> Result<TempBlock> {
         let id = BlockId::new(format!("{family}_{}", Uuid::new_v4()))?;
         let path = self.get_file(&id)?;
-        outside::create_empty_file(&path)?;
+        outside::create_empty_file(&path, self.0.cluster().settings().access)?;
         Ok(TempBlock { engine: self.0.clone(), id, path })
     }
 }

@@ -74,7 +74,7 @@ impl Engine {
     ) -> Result<MapOutputWriter> {
         let id = output_id(shuffle, map)?;
         check_count(&id, partitions as usize)?;
-        let writer = self.writer(&id, level)?;
+        let writer = self.writer(&id, PutOptions::new(level).protected())?;
         let most_in_memory = match level.uses_disk() {
             true => self.cluster().settings().memory_budget / MEMORY_FRACTION,
             false => u64::MAX,
@@ -110,7 +110,8 @@ impl Engine {
         let output = MapOutput::attempt(self.clone(), id, ends.collect());
         output.append_table(&path).map_err(|error| error.at(&path).during("put", &output.id))?;
 
-        let options = PutOptions::from(StorageLevel::DiskOnly).metadata(output.seal.clone());
+        let options =
+            PutOptions::new(StorageLevel::DiskOnly).protected().metadata(output.seal.clone());
         let (port, target) = self.route_put(output.id.as_str(), 0, &options)?;
         let put = Put { target, options, when_present: WhenPresent::Keep };
         let commit = |reply| Request::CommitFile { put, path, reply };

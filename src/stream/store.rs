@@ -28,7 +28,8 @@ pub(crate) trait Store: Send + Sync {
 
 impl Store for Engine {
     fn put_block<'a>(&'a self, id: &'a BlockId, data: Bytes, label: Bytes) -> Step<'a> {
-        self.put(id, data, PutOptions::new(StorageLevel::MemoryAndDisk).metadata(label)).boxed()
+        self.put(id, data, PutOptions::new(StorageLevel::MemoryAndDisk).protected().metadata(label))
+            .boxed()
     }
 
     fn get_block<'a>(&'a self, id: &'a BlockId) -> Step<'a, Option<Bytes>> {

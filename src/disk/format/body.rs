@@ -1,5 +1,6 @@
 //! A record's body: the payload if it is packed, then the metadata, then a table of checksums.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use bytes::Buf;
@@ -11,6 +12,9 @@ use crate::arena::copy_uncached;
 /// The span of one checksum in a table, and so the least that a range read reads.
 pub(in crate::disk) const CHUNK: usize = 64 << 10;
 pub(in crate::disk) const SUM_LEN: usize = 4;
+
+/// A shape follows its length.
+pub(super) const SHAPE_PREFIX_LEN: usize = 2;
 
 /// A shorter copy gains nothing from bypassing the cache.
 const UNCACHED_FROM_BYTES: usize = 16 << 10;
@@ -94,6 +98,20 @@ impl Layout {
         body[self.metadata()].copy_from_slice(metadata);
         (head_checksum(metadata, seed), table_checksum)
     }
+}
+
+/// A body's metadata: the block's shape, if it has one, and then the caller's own.
+pub(in crate::disk) fn join_metadata<'a>(shape: &[u8], metadata: &'a [u8]) -> Cow<'a, [u8]> {
+    match shape.len() as u16 {
+        0 => metadata.into(),
+        len => [&len.to_le_bytes(), shape, metadata].concat().into(),
+    }
+}
+
+/// The shape and the caller's metadata, from a body that has both.
+pub(in crate::disk) fn split_metadata(joined: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (len, rest) = joined.split_first_chunk::<SHAPE_PREFIX_LEN>()?;
+    rest.split_at_checked(u16::from_le_bytes(*len).into())
 }
 
 /// Fills a chunk, or the next part of one, in a buffer for the device. Gives the chunk's plain CRC,

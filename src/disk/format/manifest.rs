@@ -10,8 +10,13 @@ use super::{FORMAT_VERSION, crc32c};
 
 const MAGIC: &[u8; 8] = b"BYstore\0";
 
+/// The set of codecs that this release reads and writes.
+const NO_CODECS: u16 = 0;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(in crate::disk) struct Manifest {
+    /// Version 1 has nothing after [`Eras::void_before`].
+    pub format: u16,
     pub store: u128,
     /// This directory's id.
     pub dir: u128,
@@ -19,16 +24,46 @@ pub(in crate::disk) struct Manifest {
     /// Every directory of the store, in the order of placement.
     pub members: Vec<Member>,
     pub eras: Eras,
+    pub cache: CacheState,
 }
 
-/// What tells a cache that loses a directory which of the remaining blocks may have been replaced
-/// or removed there.
+/// What a store remembers of being a cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(in crate::disk) struct CacheState {
+    /// `None` if the store is not a cache.
+    pub quota: Option<u64>,
+    /// The cache has served, and has not stopped cleanly since.
+    pub is_running: bool,
+    /// How many journals of invalidations the next open must find.
+    pub journals: u16,
+}
+
+/// What tells a cache which of its blocks may have been replaced or removed by records that it has lost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(in crate::disk) struct Eras {
     /// The epoch since which the members have been the same. Each id has had one directory since.
     pub placed_since: u32,
     /// Evictable blocks from earlier epochs no longer count.
     pub void_before: u32,
+    /// Neither do protected blocks from epochs before this.
+    pub protected_void_before: u32,
+}
+
+impl Eras {
+    /// Voids every user's block from the epochs before `epoch`.
+    pub fn void_all_before(&mut self, epoch: u32) {
+        *self =
+            self.latest(Self { placed_since: 0, void_before: epoch, protected_void_before: epoch });
+    }
+
+    /// The later of the two in each field.
+    pub fn latest(self, other: Self) -> Self {
+        Self {
+            placed_since: self.placed_since.max(other.placed_since),
+            void_before: self.void_before.max(other.void_before),
+            protected_void_before: self.protected_void_before.max(other.protected_void_before),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,12 +78,14 @@ pub(in crate::disk) enum Unreadable {
     Damaged,
     /// An intact manifest of this other format version.
     Version(u16),
+    /// An intact manifest of a store that has records with these codecs.
+    Codecs(u16),
 }
 
 impl Manifest {
     pub fn encode(&self) -> Vec<u8> {
         let mut contents = Vec::new();
-        contents.put_u16_le(FORMAT_VERSION);
+        contents.put_u16_le(self.format);
         contents.put_u128_le(self.store);
         contents.put_u128_le(self.dir);
         contents.put_u32_le(self.epoch);
@@ -61,6 +98,13 @@ impl Manifest {
         }
         contents.put_u32_le(self.eras.placed_since);
         contents.put_u32_le(self.eras.void_before);
+        if self.format > 1 {
+            contents.put_u32_le(self.eras.protected_void_before);
+            contents.put_u64_le(self.cache.quota.unwrap_or(0));
+            contents.put_u8(self.cache.is_running.into());
+            contents.put_u16_le(self.cache.journals);
+            contents.put_u16_le(NO_CODECS);
+        }
         envelope(&contents)
     }
 
@@ -68,13 +112,18 @@ impl Manifest {
     pub fn decode(bytes: &[u8]) -> Result<Self, Unreadable> {
         let mut contents = open_envelope(bytes).ok_or(Unreadable::Damaged)?;
         match contents.try_get_u16_le() {
-            Ok(FORMAT_VERSION) => Self::decode_fields(contents).ok_or(Unreadable::Damaged),
+            Ok(format @ 1..=FORMAT_VERSION) => match Self::decode_fields(format, contents) {
+                Some((manifest, NO_CODECS)) => Ok(manifest),
+                Some((_, codecs)) => Err(Unreadable::Codecs(codecs)),
+                None => Err(Unreadable::Damaged),
+            },
             Ok(other) => Err(Unreadable::Version(other)),
             Err(_) => Err(Unreadable::Damaged),
         }
     }
 
-    fn decode_fields(mut input: &[u8]) -> Option<Self> {
+    /// The manifest, and the codecs that its store uses.
+    fn decode_fields(format: u16, mut input: &[u8]) -> Option<(Self, u16)> {
         let (store, dir) = (input.try_get_u128_le().ok()?, input.try_get_u128_le().ok()?);
         let epoch = input.try_get_u32_le().ok()?;
         let count = input.try_get_u16_le().ok()?;
@@ -83,9 +132,18 @@ impl Manifest {
             Some(Member { dir, path: OsStr::from_bytes(input.split_off(..len.into())?).into() })
         };
         let members = (0..count).map(member).collect::<Option<_>>()?;
-        let placed_since = input.try_get_u32_le().unwrap_or(epoch);
-        let eras = Eras { placed_since, void_before: input.try_get_u32_le().unwrap_or(0) };
-        Some(Self { store, dir, epoch, members, eras })
+        let (placed_since, void_before) =
+            (input.try_get_u32_le().ok()?, input.try_get_u32_le().ok()?);
+        let mut eras = Eras { placed_since, void_before, protected_void_before: 0 };
+        let (mut cache, mut codecs) = (CacheState::default(), NO_CODECS);
+        if format > 1 {
+            eras.protected_void_before = input.try_get_u32_le().ok()?;
+            cache.quota = Some(input.try_get_u64_le().ok()?).filter(|&quota| quota > 0);
+            cache.is_running = input.try_get_u8().ok()? != 0;
+            cache.journals = input.try_get_u16_le().ok()?;
+            codecs = input.try_get_u16_le().ok()?;
+        }
+        Some((Self { format, store, dir, epoch, members, eras, cache }, codecs))
     }
 }
 
@@ -112,8 +170,9 @@ mod tests {
     fn any_flipped_byte_is_damage_and_never_another_version() {
         let members =
             vec![Member { dir: 2, path: "/a".into() }, Member { dir: 3, path: "/b".into() }];
-        let eras = Eras { placed_since: 5, void_before: 3 };
-        let manifest = Manifest { store: 1, dir: 2, epoch: 7, members, eras };
+        let eras = Eras { placed_since: 5, void_before: 3, protected_void_before: 2 };
+        let cache = CacheState { quota: Some(9), is_running: true, journals: 4 };
+        let manifest = Manifest { format: 2, store: 1, dir: 2, epoch: 7, members, eras, cache };
         let bytes = manifest.encode();
         assert_eq!(Manifest::decode(&bytes), Ok(manifest));
         for at in 0..bytes.len() {
@@ -121,6 +180,8 @@ mod tests {
             damaged[at] ^= 1;
             assert_eq!(Manifest::decode(&damaged), Err(Unreadable::Damaged), "byte {at}");
         }
-        assert_eq!(Manifest::decode(&envelope(&[2, 0, 9])), Err(Unreadable::Version(2)));
+        assert_eq!(Manifest::decode(&envelope(&[3, 0, 9])), Err(Unreadable::Version(3)));
+        let compressed = envelope(&[&bytes[16..bytes.len() - 2], &[2, 0]].concat());
+        assert_eq!(Manifest::decode(&compressed), Err(Unreadable::Codecs(2)));
     }
 }

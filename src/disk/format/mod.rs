@@ -1,6 +1,7 @@
 //! The bytes of a store's files, as `docs/format.md` describes them. Nothing here does I/O.
 
 pub(super) mod body;
+pub(super) mod journal;
 pub(super) mod manifest;
 pub(super) mod names;
 pub(super) mod page;
@@ -9,15 +10,10 @@ pub(super) mod record;
 use bytes::{Buf, BufMut};
 use crc_fast::{CrcAlgorithm, Digest, crc32_iscsi as crc32c};
 
-pub(super) const FORMAT_VERSION: u16 = 1;
+pub(crate) use crate::serial::Serial;
 
-/// A number that a store never gives out twice: a block's version, or a file's name. The epoch
-/// grows at each open, and is durable before anything is written in it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Serial {
-    pub epoch: u32,
-    pub counter: u64,
-}
+/// The newest version. A store stays at version 1 until it needs more.
+pub(super) const FORMAT_VERSION: u16 = 2;
 
 impl Serial {
     const LEN: usize = 12;

@@ -77,6 +77,24 @@ impl fmt::Display for Serial {
     }
 }
 
+pub(in crate::disk) fn epoch_marker(epoch: u32) -> String {
+    format!("epoch-{epoch:08x}")
+}
+
+pub(in crate::disk) fn parse_epoch_marker(name: &str) -> Option<u32> {
+    u32::from_str_radix(name.strip_prefix("epoch-")?, 16)
+        .ok()
+        .filter(|&epoch| epoch_marker(epoch) == name)
+}
+
+pub(in crate::disk) fn journal(shard: usize) -> String {
+    format!("journal.{shard}")
+}
+
+pub(in crate::disk) fn parse_journal(name: &str) -> Option<usize> {
+    name.strip_prefix("journal.")?.parse().ok().filter(|&shard| journal(shard) == name)
+}
+
 pub(in crate::disk) fn own_file(serial: Serial) -> String {
     format!("{serial}.blk")
 }

@@ -2,11 +2,14 @@
 
 use bytes::{Buf, BufMut};
 
+use super::Seed;
 use super::record::Record;
-use super::{FORMAT_VERSION, Seed};
 use crate::arena::PAGE;
 
 const MAGIC: &[u8; 4] = b"BYpg";
+
+/// The version of a page's own layout. The manifest says which records a store may have.
+const PAGE_VERSION: u16 = 1;
 /// The magic and the checksum.
 const UNCHECKED_LEN: usize = 8;
 pub(in crate::disk) const HEAD_LEN: usize = 28;
@@ -39,7 +42,7 @@ impl Head {
     pub fn seal(self, page: &mut [u8], number: u32, records_len: usize, seed: Seed) {
         page[HEAD_LEN + records_len..].fill(0);
         let mut out = &mut page[UNCHECKED_LEN..];
-        out.put_u16_le(FORMAT_VERSION);
+        out.put_u16_le(PAGE_VERSION);
         out.put_u16_le(self.kind as u16);
         for field in [records_len as u32, self.first, self.pages, self.durable] {
             out.put_u32_le(field);
@@ -54,7 +57,7 @@ impl Head {
     pub fn parse(page: &[u8], number: u32, seed: Seed) -> Option<(Self, &[u8])> {
         let mut input = page.strip_prefix(MAGIC).filter(|_| page.len() == PAGE)?;
         if input.get_u32_le() != seed.checksum(number.into(), input)
-            || input.get_u16_le() != FORMAT_VERSION
+            || input.get_u16_le() != PAGE_VERSION
         {
             return None;
         }

@@ -3,17 +3,23 @@
 use bytes::{Buf, BufMut};
 
 use super::Serial;
-use super::body::Layout;
-use crate::StorageLevel;
+use super::body::{Layout, SHAPE_PREFIX_LEN};
 use crate::arena::PAGE;
-use crate::limits::{MAX_BLOCK_BYTES, MAX_ID_BYTES, MAX_METADATA_BYTES};
+use crate::limits::{MAX_BLOCK_BYTES, MAX_ID_BYTES, MAX_METADATA_BYTES, MAX_SHAPE_BYTES};
+use crate::{BlockKind, StorageLevel};
 
 const PUT: u8 = 1;
 const INTERNAL: u8 = 1 << 1;
 const CACHEABLE: u8 = 1 << 2;
 const OWN_FILE: u8 = 1 << 3;
 const EXPIRES: u8 = 1 << 4;
-const KNOWN_FLAGS: u8 = PUT | INTERNAL | CACHEABLE | OWN_FILE | EXPIRES;
+const EXTENDED: u8 = 1 << 5;
+const KNOWN_FLAGS: u8 = PUT | INTERNAL | CACHEABLE | OWN_FILE | EXPIRES | EXTENDED;
+
+const PROTECTED: u8 = 1;
+const SHAPED: u8 = 1 << 1;
+/// The extension's upper half names a codec. A store that uses one says so in its manifest.
+const KNOWN_EXTENSIONS: u8 = PROTECTED | SHAPED;
 
 /// Flags, the id's length and the version.
 const COMMON_LEN: usize = 1 + 2 + Serial::LEN;
@@ -56,6 +62,40 @@ pub(in crate::disk) struct Put {
     pub file: Option<FileRef>,
     /// Milliseconds since the Unix epoch.
     pub expires_at: Option<u64>,
+    pub extension: Option<Extension>,
+}
+
+/// What format 2 adds to a put.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::disk) struct Extension {
+    /// No cache evicts the block.
+    pub is_protected: bool,
+    /// The metadata in the body starts with the shape of the block's values.
+    pub has_shape: bool,
+}
+
+impl Extension {
+    /// `None` if a record of format 1 says the same.
+    pub fn if_needed(self, id: &str) -> Option<Self> {
+        (self.has_shape || self.is_protected != is_protected(id, None)).then_some(self)
+    }
+}
+
+/// A put without an extension is protected by its name.
+pub(in crate::disk) fn is_protected(id: &str, extension: Option<Extension>) -> bool {
+    use BlockKind::{Shuffle, ShuffleData, ShuffleIndex, Stream, TempLocal, TempShuffle};
+    match extension {
+        Some(extension) => extension.is_protected,
+        None => matches!(
+            BlockKind::of(id),
+            Stream { .. }
+                | TempLocal { .. }
+                | TempShuffle { .. }
+                | Shuffle { .. }
+                | ShuffleData { .. }
+                | ShuffleIndex { .. }
+        ),
+    }
 }
 
 /// The file that holds a large block's bytes.
@@ -77,8 +117,10 @@ impl Put {
 }
 
 /// The room that a put takes in a densely written segment.
-pub(in crate::disk) fn footprint(id: &str, layout: Layout, expires: bool) -> u64 {
-    let optional = usize::from(!layout.packed) * OWN_FILE_LEN + usize::from(expires) * EXPIRY_LEN;
+pub(in crate::disk) fn footprint(id: &str, layout: Layout, expires: bool, extended: bool) -> u64 {
+    let optional = usize::from(!layout.packed) * OWN_FILE_LEN
+        + usize::from(expires) * EXPIRY_LEN
+        + usize::from(extended);
     let header = COMMON_LEN + PUT_LEN + optional + id.len();
     let body = if layout.len() < PAGE { layout.len() } else { layout.len().next_multiple_of(PAGE) };
     (HEADER_COPIES * header + body) as u64
@@ -90,6 +132,7 @@ impl<'a> Record<'a> {
             PUT_LEN
                 + put.file.map_or(0, |_| OWN_FILE_LEN)
                 + put.expires_at.map_or(0, |_| EXPIRY_LEN)
+                + usize::from(put.extension.is_some())
         };
         COMMON_LEN + self.put.map_or(0, put_len) + self.id.len()
     }
@@ -100,7 +143,9 @@ impl<'a> Record<'a> {
 
     pub fn footprint(&self) -> u64 {
         match self.put {
-            Some(put) => footprint(self.id, put.layout(), put.expires_at.is_some()),
+            Some(put) => {
+                footprint(self.id, put.layout(), put.expires_at.is_some(), put.extension.is_some())
+            }
             None => (HEADER_COPIES * self.encoded_len()) as u64,
         }
     }
@@ -111,6 +156,7 @@ impl<'a> Record<'a> {
             PUT | flag(CACHEABLE, put.level.uses_memory())
                 | flag(OWN_FILE, put.file.is_some())
                 | flag(EXPIRES, put.expires_at.is_some())
+                | flag(EXTENDED, put.extension.is_some())
         };
         out.put_u8(
             flag(INTERNAL, self.namespace == Namespace::Internal) | self.put.map_or(0, put_flags),
@@ -128,6 +174,9 @@ impl<'a> Record<'a> {
             }
             if let Some(expires_at) = put.expires_at {
                 out.put_u64_le(expires_at);
+            }
+            if let Some(Extension { is_protected, has_shape }) = put.extension {
+                out.put_u8(flag(PROTECTED, is_protected) | flag(SHAPED, has_shape));
             }
         }
         out.put_slice(self.id.as_bytes());
@@ -160,10 +209,7 @@ fn decode_put(flags: u8, input: &mut &[u8]) -> Option<Put> {
     let mut put = Put {
         offset: input.try_get_u32_le().ok()?,
         size: input.try_get_u64_le().ok().filter(|&size| size <= MAX_BLOCK_BYTES)?,
-        metadata_len: input
-            .try_get_u16_le()
-            .ok()
-            .filter(|&len| usize::from(len) <= MAX_METADATA_BYTES)?,
+        metadata_len: input.try_get_u16_le().ok()?,
         checksum: input.try_get_u32_le().ok()?,
         level: if flags & CACHEABLE == 0 {
             StorageLevel::DiskOnly
@@ -172,6 +218,7 @@ fn decode_put(flags: u8, input: &mut &[u8]) -> Option<Put> {
         },
         file: None,
         expires_at: None,
+        extension: None,
     };
     if flags & OWN_FILE != 0 {
         put.file = Some(FileRef {
@@ -182,7 +229,17 @@ fn decode_put(flags: u8, input: &mut &[u8]) -> Option<Put> {
     if flags & EXPIRES != 0 {
         put.expires_at = Some(input.try_get_u64_le().ok()?);
     }
-    (put.file.is_some() || put.size < MAX_PACKED_BYTES).then_some(put)
+    if flags & EXTENDED != 0 {
+        let bits = input.try_get_u8().ok().filter(|bits| bits & !KNOWN_EXTENSIONS == 0)?;
+        put.extension =
+            Some(Extension { is_protected: bits & PROTECTED != 0, has_shape: bits & SHAPED != 0 });
+    }
+    let has_shape = put.extension.is_some_and(|extension| extension.has_shape);
+    let most_metadata =
+        MAX_METADATA_BYTES + usize::from(has_shape) * (SHAPE_PREFIX_LEN + MAX_SHAPE_BYTES);
+    let is_within_limits = usize::from(put.metadata_len) <= most_metadata
+        && (put.file.is_some() || put.size < MAX_PACKED_BYTES);
+    is_within_limits.then_some(put)
 }
 
 #[cfg(test)]
@@ -218,6 +275,7 @@ mod tests {
             level: StorageLevel::MemoryAndDisk,
             file: Some(FileRef { name: VERSION, table_checksum: 8 }),
             expires_at: Some(1 << 41),
+            extension: Some(Extension { is_protected: true, has_shape: true }),
         };
         let record =
             Record { id: "é", namespace: Namespace::Internal, version: VERSION, put: Some(put) };

@@ -8,7 +8,7 @@ use super::format::body::{self, CHUNK, Layout};
 use super::format::manifest::{Manifest, Member};
 use super::format::names::{self, SegmentName, Standing};
 use super::format::page::{CAPACITY, Catalog, Head, Kind};
-use super::format::record::{FileRef, Namespace, Put, Record};
+use super::format::record::{Extension, FileRef, Namespace, Put, Record};
 use super::format::{Seed, Serial};
 use super::index::Location;
 use super::key::Key;
@@ -39,9 +39,11 @@ fn records(input: &[u8]) {
         assert_eq!(catalog.push(record).len(), record.encoded_len());
         assert!(record.footprint() > record.body_len() as u64);
         let Some(put) = &record.put else { continue };
-        assert!(put.size <= MAX_BLOCK_BYTES && usize::from(put.metadata_len) <= MAX_METADATA_BYTES);
+        assert!(put.size <= MAX_BLOCK_BYTES);
+        assert!(usize::from(put.metadata_len) <= MAX_METADATA_BYTES || put.extension.is_some());
         let location = Location::new(record.version, 0, put);
-        assert_eq!(location.version(), record.version);
+        assert_eq!((location.version(), location.extension()), (record.version, put.extension));
+        assert_eq!(location.footprint(record.id), record.footprint());
         assert_eq!((location.layout(), location.level()), (put.layout(), put.level));
     }
     let mut index = vec![0xaa; catalog.index_len()];
@@ -60,13 +62,15 @@ fn sample_put(layout: Layout, checksum: u32) -> Put {
         level: StorageLevel::DiskOnly,
         file: None,
         expires_at: None,
+        extension: None,
     }
 }
 
 fn sample_records() -> Vec<u8> {
     let packed = sample_put(Layout { size: 100, metadata_len: 3, packed: true }, 0);
     let file = Some(FileRef { name: SERIAL, table_checksum: 0 });
-    let filed = Put { file, expires_at: Some(1 << 41), size: 1 << 30, ..packed };
+    let extension = Some(Extension { is_protected: true, has_shape: true });
+    let filed = Put { file, extension, expires_at: Some(1 << 41), size: 1 << 30, ..packed };
     let mut bytes = Vec::new();
     for (id, put) in [("é", None), ("rdd_1_2", Some(packed)), (&"x".repeat(1000), Some(filed))] {
         Record { id, namespace: Namespace::User, version: SERIAL, put }.encode(&mut bytes);
@@ -144,9 +148,9 @@ fn manifest(input: &[u8]) {
     enveloped.put_slice(input);
     for bytes in [input, &enveloped] {
         if let Ok(manifest) = Manifest::decode(bytes) {
-            // The two eras at the end may be absent.
+            // Any byte but 0 says that a cache is running.
             let encoded = manifest.encode();
-            assert!(bytes[16..].starts_with(&encoded[16..encoded.len() - 8]));
+            assert!(bytes[16..].starts_with(&encoded[16..encoded.len() - 5]));
             assert_eq!(Manifest::decode(&encoded), Ok(manifest));
         }
     }
@@ -154,7 +158,8 @@ fn manifest(input: &[u8]) {
 
 fn sample_manifest() -> Manifest {
     let members = vec![Member { dir: 2, path: "/a".into() }];
-    Manifest { store: SEED.store, dir: 2, epoch: SERIAL.epoch, members, eras: Default::default() }
+    let (eras, cache) = Default::default();
+    Manifest { format: 2, store: SEED.store, dir: 2, epoch: SERIAL.epoch, members, eras, cache }
 }
 
 fn manifest_seeds() -> Vec<Vec<u8>> {

@@ -75,7 +75,8 @@ fn write_store(machine: &Machine, segment: &[u8], standing: Option<Standing>) {
 fn contents(machine: &Machine, shards: usize) -> Option<Vec<(BlockId, Option<usize>)>> {
     let config = Config::new().dir(ROOT).persistent(SyncMode::OnFlush).shards(shards).sub_dirs(2);
     let config = config.memory(1 << 20).segment_size(64 << 10).pack_below(16 << 10);
-    let mut process = Process::start(machine, config.max_get_size(u64::MAX), 0);
+    let mut process =
+        Process::start(machine, config.max_get_size(u64::MAX).allow_lost_records(true), 0);
     let (opened, stopped) = (process.opened(), process.stopped());
     process.finish(async |engine| {
         unless_corrupt(opened.await)?;

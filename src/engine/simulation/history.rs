@@ -108,6 +108,14 @@ impl History {
         Vec::from_iter(left.collect::<BTreeSet<_>>())
     }
 
+    /// The same for a cache, which may lose a value but never goes back to an earlier one.
+    pub fn survivors_in_cache(&self, durable_before: u64) -> Vec<State> {
+        let latest = self.survivors(NEVER);
+        let mut survivors = self.survivors(durable_before);
+        survivors.retain(|state| state.is_none() || latest.contains(state));
+        survivors
+    }
+
     fn is_evictable(&self, value: Value, now: u64) -> bool {
         !value.level.uses_disk() && self.pins.iter().all(|&(it, until)| it != value || until < now)
     }
@@ -123,7 +131,16 @@ mod tests {
 
     fn value(number: usize) -> State {
         let level = StorageLevel::DiskOnly;
-        Some(Value { number, len: 1, metadata_len: 0, level, ttl: None, is_mortal: false })
+        Some(Value {
+            number,
+            len: 1,
+            metadata_len: 0,
+            level,
+            ttl: None,
+            is_mortal: false,
+            is_protected: false,
+            shape_len: 0,
+        })
     }
 
     fn put(began: u64, ended: u64, number: usize) -> Event {

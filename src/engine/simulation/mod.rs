@@ -9,6 +9,7 @@ mod eviction;
 mod expiry;
 mod full_disk;
 mod history;
+mod losses;
 mod model;
 pub(crate) mod process;
 mod scenario;

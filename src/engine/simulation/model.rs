@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -22,7 +23,7 @@ static NOISE: LazyLock<Bytes> = LazyLock::new(|| {
 });
 
 /// What one put stores. No two have the same number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Value {
     pub number: usize,
     pub len: usize,
@@ -31,6 +32,8 @@ pub(super) struct Value {
     pub ttl: Option<Duration>,
     /// It may expire or be evicted at any time.
     pub is_mortal: bool,
+    pub is_protected: bool,
+    pub shape_len: usize,
 }
 
 impl Value {
@@ -39,8 +42,13 @@ impl Value {
     }
 
     pub fn options(self) -> PutOptions {
-        let options = PutOptions::new(self.level).metadata(self.metadata());
+        let mut options = PutOptions::new(self.level).metadata(self.metadata()).shape(self.shape());
+        options.is_protected = self.is_protected;
         self.ttl.into_iter().fold(options, PutOptions::ttl)
+    }
+
+    pub fn shape(self) -> Bytes {
+        NOISE.slice(self.number + 1..).slice(..self.shape_len)
     }
 
     fn metadata(self) -> Bytes {
@@ -139,7 +147,10 @@ impl Model {
     /// The model for the next life, if this one ends now.
     pub fn successor(&self) -> Self {
         let carry_over = |history: &History| History {
-            start: history.survivors(self.durable_before),
+            start: match self.is_cache {
+                true => history.survivors_in_cache(self.durable_before),
+                false => history.survivors(self.durable_before),
+            },
             ..History::default()
         };
         Self {
@@ -168,23 +179,41 @@ impl Model {
 
     /// Whether nothing has happened that excuses any error.
     pub fn is_healthy(&self) -> bool {
-        let is_harmless = |fault: &Fault| matches!(fault, Fault::Short | Fault::Interrupt);
+        let is_harmless =
+            |fault: &Fault| matches!(fault, Fault::Short | Fault::Interrupt | Fault::Again);
         self.damage.is_none() && self.struck.iter().all(is_harmless)
     }
 
-    pub fn new_value(
-        &mut self,
-        id: usize,
-        len: usize,
-        metadata_len: usize,
-        level: StorageLevel,
-        ttl: Option<Duration>,
-    ) -> Value {
-        let is_mortal = if self.is_cache { id > 0 } else { ttl.is_some() };
-        let value =
-            Value { number: self.tick() as usize, len, metadata_len, level, ttl, is_mortal };
+    /// Numbers a value that `id` is about to be given.
+    pub fn new_value(&mut self, id: usize, draft: Value) -> Value {
+        let is_mortal = draft.ttl.is_some() || (self.is_cache && !draft.is_protected);
+        let value = Value { number: self.tick() as usize, is_mortal, ..draft };
         self.values[id].push(value);
         value
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = (usize, Value)> {
+        self.values
+            .iter()
+            .enumerate()
+            .flat_map(|(id, values)| values.iter().map(move |&it| (id, it)))
+    }
+
+    /// What `id` may have held when this life began.
+    pub fn start(&self, id: usize) -> &[State] {
+        &self.histories[id].start
+    }
+
+    /// The values of `id` whose puts had not returned at `time`.
+    pub fn unsettled(&self, id: usize, time: u64) -> impl Iterator<Item = State> {
+        let events = self.histories[id].events.iter();
+        events.filter(move |event| event.ended > time).filter_map(|event| event.wrote)
+    }
+
+    /// Whether anything has happened that may stop writes to a directory.
+    pub fn has_device_failed(&self) -> bool {
+        use Fault::{MetadataError, ReadError, SyncError, WriteError};
+        self.any_struck(&[ReadError, WriteError, SyncError, MetadataError])
     }
 
     /// Starts an operation that writes `wrote` if it meets `condition`.
@@ -250,7 +279,10 @@ impl Model {
     pub fn excuse_read(&mut self, id: usize, error: &Error) {
         let is_excused = match error.kind() {
             // A failed sync may drop records that the index already points to.
-            ErrorKind::Corrupt => self.any_struck(&[Fault::SyncError]) || self.damage.explains(id),
+            ErrorKind::Corrupt => {
+                self.any_struck(&[Fault::SyncError, Fault::BadRead]) || self.damage.explains(id)
+            }
+            ErrorKind::Io if self.any_struck(&[Fault::NoDescriptor, Fault::NoMemory]) => true,
             ErrorKind::Lost => {
                 self.any_struck(&[Fault::ReadError, Fault::MetadataError, Fault::SyncError])
                     || self.damage.explains(id)
@@ -264,11 +296,15 @@ impl Model {
 
     /// Checks that something excuses any other failure.
     pub fn excuse(&self, error: &Error) {
-        use Fault::{MetadataError, NoSpace, ReadError, SyncError, WriteError};
+        use Fault::{BadRead, NoDescriptor, NoMemory, NoSpace, NoSpaceInPlace, ReadError};
         let is_excused = match error.kind() {
-            ErrorKind::Io => self.any_struck(&[ReadError, WriteError, SyncError, MetadataError]),
+            ErrorKind::Io => {
+                self.has_device_failed() || self.any_struck(&[BadRead, NoDescriptor, NoMemory])
+            }
+            // An open refuses to go on without what it cannot read.
+            ErrorKind::Corrupt => self.any_struck(&[ReadError, BadRead]),
             ErrorKind::DiskFull if self.is_cache => !self.is_healthy() || self.stopping,
-            ErrorKind::DiskFull => self.may_fill || self.any_struck(&[NoSpace]),
+            ErrorKind::DiskFull => self.may_fill || self.any_struck(&[NoSpace, NoSpaceInPlace]),
             ErrorKind::OutOfMemory => self.evicts,
             ErrorKind::Stopped => self.stopping,
             _ => false,
@@ -288,13 +324,17 @@ impl Model {
         for finding in findings {
             let has_cause = match finding.kind {
                 FindingKind::TornTail => !self.follows_clean_stop || !self.damage.is_none(),
-                // A crash during open can tear a copy of a manifest, and a read can fail on an index.
+                // A crash can tear a copy of a manifest, and a read can fail on an index.
                 FindingKind::DamagedCopy => {
                     self.unchecked_lives > 1
+                        || (is_manifest(&finding.path) && !self.follows_clean_stop)
                         || !self.damage.is_none()
-                        || self.any_struck(&[Fault::ReadError])
+                        || self.any_struck(&[Fault::ReadError, Fault::BadRead])
                 }
-                FindingKind::LostRecords | FindingKind::LostDirectory => self.damage.misdirected,
+                FindingKind::LostRecords | FindingKind::LostDirectory => {
+                    self.damage.misdirected
+                        || (self.is_cache && self.any_struck(&[Fault::ReadError, Fault::BadRead]))
+                }
             };
             assert!(has_cause, "{finding:?} has no cause");
         }
@@ -327,4 +367,8 @@ impl Model {
     fn any_struck(&self, faults: &[Fault]) -> bool {
         faults.iter().any(|fault| self.struck.contains(fault))
     }
+}
+
+pub(super) fn is_manifest(path: &Path) -> bool {
+    path.file_stem().is_some_and(|stem| stem == "manifest")
 }

@@ -1,6 +1,7 @@
 //! One engine on a simulated machine: its shards, its callers and the disk, taking random turns.
 
 use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use futures_util::future::{LocalBoxFuture, Shared, join_all};
 use futures_util::{FutureExt, TryFutureExt};
 use tokio::sync::oneshot;
 
+use crate::disk::remembered_quota;
 use crate::engine::Engine;
 use crate::engine::host::Host;
 use crate::engine::launcher::Threads;
@@ -79,12 +81,19 @@ impl Process {
     pub fn start(machine: &Machine, config: Config, seed: u64) -> Self {
         // The fewest descriptors that a shard accepts, so that its cache of them turns over.
         let host = Host { cpus: Vec::new(), parallelism: 2, memory: 1 << 30, descriptors: 0 };
-        let plan = Plan::new(config, &host).expect("the configuration is valid");
+        let files = machine.files();
+        let read =
+            |path: &Path, _| files.iter().any(|it| it.0 == path).then(|| machine.read_file(path));
+        let quota = config.dirs.iter().filter_map(|dir| remembered_quota(dir, read)).max();
+        let plan =
+            Plan::new(config, &host, quota.map(|it| it.1)).expect("the configuration is valid");
         plan.dirs.iter().for_each(|dir| machine.mount(dir));
-        let root = |path: &std::path::PathBuf| Root {
+        let root = |path: &PathBuf| Root {
             path: path.clone(),
             direct_io: plan.direct_io,
             overwrites_in_place: true,
+            page_cache: machine.page_cache(),
+            identity: None,
         };
         let roots: Vec<_> = plan.dirs.iter().map(root).collect();
 

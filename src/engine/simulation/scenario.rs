@@ -46,10 +46,14 @@ pub(super) struct Scenario {
     pub restlessness: f32,
     pub layout: Layout,
     pub limit: Option<Limit>,
-    /// It evicts at its quota, all but its first id.
+    /// It evicts at its quota. Only its first id is ever protected.
     pub is_cache: bool,
     /// The times to live of its puts.
     pub ttls: Vec<Option<Duration>>,
+    /// The chances that a put is protected and that it has a shape. Either needs format 2.
+    pub extensions: f32,
+    /// Whether callers set the time of day back.
+    pub rewinds_clock: bool,
 }
 
 /// What the store runs out of.
@@ -64,9 +68,9 @@ pub(super) enum Limit {
 pub(super) struct Layout {
     pub dirs: Vec<PathBuf>,
     pub shards: usize,
-    sub_dirs: usize,
-    direct_io: bool,
-    pack_below: u64,
+    pub sub_dirs: usize,
+    pub direct_io: bool,
+    pub pack_below: u64,
     pub segment_size: u64,
 }
 
@@ -101,9 +105,12 @@ impl Scenario {
         let mut faults = Vec::new();
         for fault in Fault::ALL {
             let (odds, chances) = match fault {
-                Fault::Short | Fault::Interrupt => (3, [0.02, 0.1, 0.5]),
+                Fault::Short | Fault::Interrupt | Fault::Again => (3, [0.02, 0.1, 0.5]),
                 Fault::NoSpace => (5, [0.02, 0.2, 0.7]),
                 Fault::Misdirect => (16, [0.005, 0.02, 0.05]),
+                Fault::NoDescriptor | Fault::NoMemory | Fault::NoSpaceInPlace => {
+                    (12, [0.01, 0.05, 0.3])
+                }
                 _ => (6, [0.003, 0.02, 0.08]),
             };
             faults.extend((random.u8(..odds) == 0).then(|| (fault, pick(random, &chances))));
@@ -114,6 +121,12 @@ impl Scenario {
         let mut ids = Vec::from_iter((0..id_count).map(|number| id(random, number)));
         if is_cache {
             ids[0] = "shuffle_0_0_0".to_owned();
+        }
+        // An expiry that the disk refuses to record can be undone, and so can one that nobody saw.
+        let rewinds_clock = limit != Some(Limit::Disk) && ttls.len() > 2 && random.bool();
+        if rewinds_clock {
+            faults.clear();
+            ttls.retain(|&ttl| ttl != Some(Duration::ZERO));
         }
         let dirs = (0..pick(random, &[1, 1, 2, 3])).map(|number| dir(random, number)).collect();
         Self {
@@ -140,6 +153,8 @@ impl Scenario {
             limit,
             is_cache,
             ttls,
+            extensions: pick(random, &[0.0, 0.0, 0.03, 0.5]),
+            rewinds_clock,
             random: random.fork(),
         }
     }

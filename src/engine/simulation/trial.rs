@@ -12,13 +12,14 @@ use fastrand::Rng;
 use futures_lite::future::yield_now;
 use futures_util::future::{join, join_all};
 
-use super::model::Model;
+use super::losses::Aftermath;
+use super::model::{Model, is_manifest};
 use super::process::{Process, Watcher};
 use super::scenario::{Layout, Limit, Scenario, pick};
 use super::workload::{Action, Client};
 use crate::arena::PAGE;
 use crate::io::sim::{Crash, Machine, Step};
-use crate::{Stats, SyncMode};
+use crate::{ErrorKind, Stats, SyncMode};
 
 /// What some runs have been through.
 #[derive(Clone, Copy, Debug, Default)]
@@ -107,8 +108,27 @@ pub(super) fn run(scenario: Scenario, narrates: bool) -> Tally {
         return trial.tally.take();
     }
     for _ in 0..scenario.lives {
-        trial.live(&trial.plan(scenario.actions_per_life, true));
+        let (before, dirs) = (trial.machine.after(Crash::Kill, 0), trial.layout.dirs.clone());
+        let has_served = trial.live(&trial.plan(scenario.actions_per_life, true));
+        let is_healthy = trial.model.borrow().is_healthy();
         trial = trial.crashed();
+        let aftermath = Aftermath {
+            scenario: &scenario,
+            machine: &trial.machine,
+            model: &trial.model.borrow(),
+            layout: Layout { dirs, ..trial.layout.clone() },
+        };
+        aftermath.check_format();
+        if has_served && aftermath.model.damage.is_none() {
+            let random = &mut *trial.random.borrow_mut();
+            match random.u8(..6) {
+                0 => aftermath.lose_a_segment(random),
+                1 => aftermath.lose_a_directory(random),
+                2 if is_healthy => aftermath.put_back_a_directory(&before, random),
+                3 => aftermath.read_only(),
+                _ => {}
+            }
+        }
     }
     let ending = Ending::Drain;
     trial.live(&Life { actions: 0, has_faults: false, crash_at: None, ending, forks: false });
@@ -167,12 +187,14 @@ impl Trial<'_> {
         self.say(format_args!("the copy ends"));
     }
 
-    fn live(&self, life: &Life) {
+    /// `true` if the store opened.
+    fn live(&self, life: &Life) -> bool {
         self.say(format_args!("{life:?} {:?}", self.layout));
         if self.narrates {
             self.machine.narrate();
         }
-        let config = self.scenario.config(&self.layout);
+        let may_have_lost_records = self.model.borrow().damage.misdirected;
+        let config = self.scenario.config(&self.layout).allow_lost_records(may_have_lost_records);
         let mut process = Process::start(&self.machine, config, self.random.borrow_mut().u64(..));
         // A store that opens above its quota may grow only by a small segment of removals.
         let most = self.scenario.quota(&self.layout).map(|quota| match self.used_bytes() {
@@ -208,6 +230,7 @@ impl Trial<'_> {
         self.model.borrow().check_linearizable();
         let mut tally = self.tally.borrow_mut();
         tally.trace = tally.trace.rotate_left(1) ^ self.machine.trace();
+        is_serving.get()
     }
 
     /// Breaks where the process crashes.
@@ -223,6 +246,7 @@ impl Trial<'_> {
             engine,
             scenario: self.scenario,
             model: &self.model,
+            machine: &self.machine,
             random: self.random.borrow_mut().fork(),
             narrates: self.narrates,
         };
@@ -230,7 +254,10 @@ impl Trial<'_> {
 
         self.set_faults(life.has_faults && self.random.borrow_mut().bool());
         if let Err(error) = process.run(process.opened(), watch)? {
-            self.model.borrow().excuse(&error);
+            let model = self.model.borrow();
+            if !(error.kind() == ErrorKind::Corrupt && model.damage.misdirected) {
+                model.excuse(&error);
+            }
             return Continue(());
         }
         self.set_faults(false);
@@ -263,6 +290,8 @@ impl Trial<'_> {
             self.rest(process, watch)?;
         }
         let stats = process.run(engine.stats(), watch)?.unwrap();
+        let failure = stats.dirs.iter().find_map(|dir| dir.failure.as_ref());
+        assert!(failure.is_none() || self.model.borrow().has_device_failed(), "{failure:?}");
         for shard in &stats.shards {
             let mut tally = self.tally.borrow_mut();
             tally.compactions += shard.compactions;
@@ -315,8 +344,9 @@ impl Trial<'_> {
         let files = self.machine.files();
         let (segments, others): (Vec<_>, Vec<_>) =
             files.iter().partition(|(path, _)| path.extension().is_some_and(|it| it == "seg"));
-        let mut others =
-            others.into_iter().filter(|(path, _)| !is_manifest(path) && !path.ends_with("reserve"));
+        let mut others = others
+            .into_iter()
+            .filter(|(path, _)| !self.layout.dirs.iter().any(|dir| path.parent() == Some(dir)));
         let is_entry = |path: &Path| segments.iter().any(|it| it.0.file_name() == path.file_stem());
         assert_eq!(others.find(|(path, _)| !is_entry(path)), None, "a file is left");
         let largest_block = self.scenario.sizes.iter().map(|sizes| sizes.end).max().unwrap_or(0);
@@ -329,7 +359,12 @@ impl Trial<'_> {
 
     fn used_bytes(&self) -> u64 {
         let files = self.machine.files().into_iter();
-        files.filter(|(path, _)| !is_manifest(path)).map(|(_, len)| len).sum()
+        files
+            .filter(|(path, _)| {
+                !is_manifest(path) && path.extension().is_none_or(|it| it != "open")
+            })
+            .map(|(_, len)| len)
+            .sum()
     }
 
     fn set_faults(&self, on: bool) {
@@ -374,8 +409,4 @@ impl Trial<'_> {
             println!("{line}");
         }
     }
-}
-
-fn is_manifest(path: &Path) -> bool {
-    path.file_stem().is_some_and(|stem| stem == "manifest")
 }

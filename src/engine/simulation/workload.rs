@@ -4,15 +4,18 @@
 //! its own also needs a part in [`Model`], carried over in `successor` and judged in `recovered`.
 
 use std::cell::RefCell;
+use std::time::Duration;
 
 use fastrand::Rng;
-use futures_lite::future::{or, yield_now};
+use futures_lite::future::{or, yield_now, zip};
 use futures_util::{FutureExt, TryFutureExt};
+use tokio::sync::oneshot;
 
 use super::history::{Seen, State};
 use super::model::{Model, Ticket, Value};
 use super::scenario::{Scenario, pick};
-use crate::limits::MAX_METADATA_BYTES;
+use crate::io::sim::Machine;
+use crate::limits::{MAX_METADATA_BYTES, MAX_SHAPE_BYTES};
 use crate::{Block, Engine, Error, ErrorKind, Result, Verification};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +28,9 @@ pub(super) enum Action {
     Upload,
     AbandonUpload,
     Remove,
+    RemovePrefix,
+    /// A `get_or_compute`, perhaps with a removal while its loader runs.
+    Load,
     Get,
     /// A get whose block is kept for a while.
     Hold,
@@ -39,7 +45,7 @@ pub(super) enum Action {
 }
 
 impl Action {
-    pub const ALL: [Self; 18] = [
+    pub const ALL: [Self; 20] = [
         Self::Put,
         Self::PutIfAbsent,
         Self::TryPut,
@@ -48,6 +54,8 @@ impl Action {
         Self::AbandonUpload,
         Self::Remove,
         Self::Remove,
+        Self::RemovePrefix,
+        Self::Load,
         Self::Get,
         Self::Hold,
         Self::GetRange,
@@ -65,6 +73,7 @@ pub(super) struct Client<'a> {
     pub engine: &'a Engine,
     pub scenario: &'a Scenario,
     pub model: &'a RefCell<Model>,
+    pub machine: &'a Machine,
     pub random: Rng,
     pub narrates: bool,
 }
@@ -75,6 +84,9 @@ impl Client<'_> {
             let action = pick(&mut self.random, &self.scenario.actions);
             let id = self.any_id();
             self.act(action, id).await;
+            if self.scenario.rewinds_clock && self.random.u8(..16) == 0 {
+                self.machine.set_clock_back(Duration::from_secs(3600));
+            }
             if self.random.u8(..4) == 0 {
                 self.pause().await;
             }
@@ -106,6 +118,11 @@ impl Client<'_> {
                     engine.remove(name).inspect_err(|it| model.borrow().excuse_removal(it));
                 self.write(id, None, Seen::Anything, remove).await;
             }
+            Action::RemovePrefix => {
+                let len = self.random.usize(1..=name.len().min(3));
+                self.remove_prefix(&name[..len]).await;
+            }
+            Action::Load => self.load(id).await,
             Action::Get => drop(self.get(id).await),
             Action::Hold => self.hold(id).await,
             Action::GetRange => self.get_range(id).await,
@@ -136,7 +153,69 @@ impl Client<'_> {
         }
     }
 
-    /// A repair may remove the blocks that it finds damaged, and no others.
+    /// It may remove the values whose puts began before it, and must remove those that had returned.
+    async fn remove_prefix(&self, prefix: &str) -> Option<u64> {
+        let (began, names) = (self.tick(), self.scenario.ids.iter().enumerate());
+        let begin = |(id, _)| {
+            let mut model = self.model.borrow_mut();
+            let earlier = model.values().filter(|it| it.0 == id).map(|(_, value)| Some(value));
+            let earlier = Seen::OneOf(earlier.collect());
+            (id, model.begin(id, earlier, Some(None)))
+        };
+        let tickets = Vec::from_iter(names.filter(|(_, name)| name.starts_with(prefix)).map(begin));
+        let removed = self.excused(self.engine.remove_prefix(prefix).await);
+        for (id, ticket) in tickets {
+            let mut model = self.model.borrow_mut();
+            model.end(ticket);
+            if removed.is_some() {
+                let left = model.unsettled(id, began).chain([None]).collect();
+                model.saw(id, began, Seen::OneOf(left));
+            }
+        }
+        removed
+    }
+
+    /// A value that was loaded before a removal returned is never stored.
+    async fn load(&mut self, id: usize) {
+        let (name, value) = (&self.scenario.ids[id], self.new_value(id));
+        let ((report_start, started), (finish, finished)) =
+            (oneshot::channel(), oneshot::channel());
+        let loader = move || async move {
+            let _ = report_start.send(());
+            finished.await.map(|()| value.bytes())
+        };
+        let load = self.engine.get_or_compute(name, value.options(), loader);
+        let interference = self.random.u8(..4);
+        let meanwhile = async {
+            started.await.ok()?;
+            let is_void = match interference {
+                0 => self.remove_prefix(name).await.is_some(),
+                1 => {
+                    let ticket = self.model.borrow_mut().begin(id, Seen::Anything, Some(None));
+                    let removed = self.engine.remove(name).await;
+                    self.conclude(ticket, removed.clone());
+                    removed.is_ok()
+                }
+                _ => false,
+            };
+            finish.send(()).unwrap();
+            let may_store =
+                || self.model.borrow_mut().begin(id, Seen::presence(false), Some(Some(value)));
+            (!is_void).then(may_store)
+        };
+        let (block, ticket) = zip(load, meanwhile).await;
+        let mut model = self.model.borrow_mut();
+        if let Some(ticket) = ticket {
+            model.end(ticket);
+        }
+        match block {
+            Ok(block) => drop(whole(&model, id, &block)),
+            Err(error) if error.is_damage() => model.excuse_read(id, &error),
+            Err(error) => model.excuse(&error),
+        }
+    }
+
+    /// A repair may remove the blocks that it finds corrupt, and no others.
     async fn repair(&self) {
         let ids = 0..self.scenario.ids.len();
         let may_remove = self.scenario.flips > 0 || !self.scenario.faults.is_empty();
@@ -160,15 +239,15 @@ impl Client<'_> {
         }
     }
 
-    /// The ids that a check found damaged, if it got to its end.
+    /// The ids that a check found corrupt, if it got to its end.
     fn damaged(&self, report: Result<Verification>) -> Option<Vec<usize>> {
         let id_of = |error: &Error| {
             let name = error.block().expect("damage names its block").as_str();
             let id = self.scenario.ids.iter().position(|it| it == name).unwrap();
             self.model.borrow_mut().excuse_read(id, error);
-            id
+            (error.kind() == ErrorKind::Corrupt).then_some(id)
         };
-        Some(self.excused(report)?.damaged.iter().map(id_of).collect())
+        Some(self.excused(report)?.damaged.iter().filter_map(id_of).collect())
     }
 
     /// What `id` holds, even if its bytes are damaged. No fault may strike meanwhile.
@@ -255,7 +334,7 @@ impl Client<'_> {
         let count = self.random.usize(1..=self.scenario.ids.len());
         for id in (first..first + count).map(|id| id % self.scenario.ids.len()) {
             let (len, mut model) = (self.any_size(), self.model.borrow_mut());
-            let value = model.new_value(id, len, 0, level, None);
+            let value = model.new_value(id, Value { len, level, ..Value::default() });
             tickets.push(model.begin(id, Seen::Anything, Some(Some(value))));
             blocks.push((&self.scenario.ids[id], value.bytes()));
         }
@@ -377,7 +456,13 @@ impl Client<'_> {
         let metadata_len = pick(&mut self.random, &[0, 0, 8, MAX_METADATA_BYTES]);
         let (len, level) = (self.any_size(), pick(&mut self.random, &self.scenario.levels));
         let ttl = pick(&mut self.random, &self.scenario.ttls);
-        self.model.borrow_mut().new_value(id, len, metadata_len, level, ttl)
+        let mut is_extended = || self.random.f32() < self.scenario.extensions;
+        let is_protected = is_extended() && (id == 0 || !self.scenario.is_cache);
+        let shape_len =
+            if is_extended() { pick(&mut self.random, &[1, 30, MAX_SHAPE_BYTES]) } else { 0 };
+        let draft =
+            Value { len, metadata_len, level, ttl, is_protected, shape_len, ..Value::default() };
+        self.model.borrow_mut().new_value(id, draft)
     }
 
     fn any_id(&mut self) -> usize {
@@ -396,5 +481,6 @@ impl Client<'_> {
 
 fn whole(model: &Model, id: usize, block: &Block) -> Seen {
     let bytes = block.clone().into_bytes();
-    model.identify_bytes(id, bytes.len()..bytes.len() + 1, 0, &bytes, block.metadata())
+    let seen = model.identify_bytes(id, bytes.len()..bytes.len() + 1, 0, &bytes, block.metadata());
+    model.identify(id, |value| seen.fits(Some(value)) && value.shape() == block.shape())
 }

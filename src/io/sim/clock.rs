@@ -8,23 +8,23 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::oneshot;
 
-use crate::expiry::Calendar;
+use crate::expiry::{Calendar, Reading};
 use crate::io::Clock;
 
 pub(crate) struct VirtualClock {
-    time_of_day: Arc<Mutex<Duration>>,
+    time: Arc<Mutex<Reading>>,
     now: Cell<Duration>,
     sleepers: RefCell<Vec<(Duration, oneshot::Sender<()>)>>,
 }
 
 impl VirtualClock {
-    pub(super) fn new(time_of_day: Arc<Mutex<Duration>>) -> Self {
-        Self { time_of_day, now: Cell::default(), sleepers: RefCell::default() }
+    pub(super) fn new(time: Arc<Mutex<Reading>>) -> Self {
+        Self { time, now: Cell::default(), sleepers: RefCell::default() }
     }
 
     pub fn calendar(&self) -> Calendar {
-        let time_of_day = self.time_of_day.clone();
-        Calendar::new(move || *time_of_day.lock().unwrap())
+        let time = self.time.clone();
+        Calendar::new(move || *time.lock().unwrap())
     }
 
     /// How long it is until the next sleep ends.
@@ -34,7 +34,8 @@ impl VirtualClock {
 
     pub fn advance(&self, duration: Duration) {
         self.now.update(|now| now + duration);
-        *self.time_of_day.lock().unwrap() += duration;
+        let time = &mut *self.time.lock().unwrap();
+        (time.time_of_day, time.uptime) = (time.time_of_day + duration, time.uptime + duration);
         let mut sleepers = self.sleepers.borrow_mut();
         for (_, alarm) in sleepers.extract_if(.., |(end, _)| *end <= self.now.get()) {
             let _ = alarm.send(());

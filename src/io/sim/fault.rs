@@ -26,10 +26,20 @@ pub(crate) enum Fault {
     MetadataError,
     /// A write succeeds, but lands elsewhere in its file or in a neighbour.
     Misdirect,
+    /// A read succeeds, but one of its bytes is not what the file holds.
+    BadRead,
+    /// EAGAIN or ECANCELED from a read, write or sync, which was never tried.
+    Again,
+    /// EMFILE from whatever needs a descriptor.
+    NoDescriptor,
+    /// ENOMEM from a read or write.
+    NoMemory,
+    /// ENOSPC from a write to space that was reserved, as where data is copied on write.
+    NoSpaceInPlace,
 }
 
 impl Fault {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 13] = [
         Self::Short,
         Self::Interrupt,
         Self::NoSpace,
@@ -38,6 +48,11 @@ impl Fault {
         Self::SyncError,
         Self::MetadataError,
         Self::Misdirect,
+        Self::BadRead,
+        Self::Again,
+        Self::NoDescriptor,
+        Self::NoMemory,
+        Self::NoSpaceInPlace,
     ];
 
     pub(super) fn can_strike(self, op: &Op, tree: &Tree) -> bool {
@@ -46,8 +61,12 @@ impl Fault {
             (Self::Short, Op::Write { data, .. }) => data.len() > PAGE,
             (Self::Misdirect, Op::Write { data, .. }) => data.len() % PAGE == 0,
             (Self::NoSpace, Op::Write { .. } | Op::Allocate { .. }) => growth(op, tree) > 0,
-            (Self::NoSpace, Op::Open { path, mode }) => mode.create && !tree.exists(path),
-            (Self::NoSpace, Op::CreateDir { path }) => !tree.exists(path),
+            (Self::NoSpace, Op::Open { path, mode, .. }) => mode.create && !tree.exists(path),
+            (Self::NoSpace, Op::CreateDir { path, .. }) => !tree.exists(path),
+            (Self::BadRead, Op::Read { .. }) | (Self::NoSpaceInPlace, Op::Write { .. }) => true,
+            (Self::Again, Op::Read { .. } | Op::Write { .. } | Op::Sync { .. }) => true,
+            (Self::NoDescriptor, Op::Open { .. } | Op::SyncDir { .. } | Op::List { .. }) => true,
+            (Self::NoMemory, Op::Read { .. } | Op::Write { .. }) => true,
             (_, Op::Read { .. }) => matches!(self, Self::Interrupt | Self::ReadError),
             (_, Op::Write { .. }) => matches!(self, Self::Interrupt | Self::WriteError),
             (_, Op::Sync { .. } | Op::SyncDir { .. }) => self == Self::SyncError,
@@ -58,7 +77,10 @@ impl Fault {
     pub(super) fn error(self) -> io::Error {
         io::Error::from_raw_os_error(match self {
             Self::Interrupt => libc::EINTR,
-            Self::NoSpace => libc::ENOSPC,
+            Self::NoSpace | Self::NoSpaceInPlace => libc::ENOSPC,
+            Self::Again => libc::EAGAIN,
+            Self::NoDescriptor => libc::EMFILE,
+            Self::NoMemory => libc::ENOMEM,
             _ => libc::EIO,
         })
     }

@@ -25,6 +25,7 @@ use self::tree::Tree;
 use super::op::{Backend, Completion, Handle, Op, Outcome};
 use super::{File, Io};
 use crate::arena::PAGE;
+use crate::expiry::Reading;
 
 /// How a process ends without warning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,13 +76,16 @@ struct State {
     policy: Policy,
     capacity: u64,
     charges_for_metadata: bool,
+    is_read_only: bool,
     /// Files, and the offset in each of a sector that cannot be read.
     bad_sectors: Vec<(PathBuf, u64)>,
     in_flight: Vec<Submitted>,
     /// Counts completed operations.
     now: u64,
     syncs: u64,
-    time_of_day: Arc<Mutex<Duration>>,
+    time: Arc<Mutex<Reading>>,
+    /// How often it has lost power.
+    boots: u128,
     /// Each open file holds a reference.
     descriptors: Arc<()>,
     trace: DefaultHasher,
@@ -121,11 +125,16 @@ impl Machine {
             policy: Box::new(|_, _| false),
             capacity: u64::MAX,
             charges_for_metadata: false,
+            is_read_only: false,
             bad_sectors: Vec::new(),
             in_flight: Vec::new(),
             now: 0,
             syncs: 0,
-            time_of_day: Arc::new(Duration::from_secs(1_800_000_000).into()),
+            time: Arc::new(
+                Reading { time_of_day: Duration::from_secs(1_800_000_000), uptime: Duration::ZERO }
+                    .into(),
+            ),
+            boots: 0,
             descriptors: Arc::default(),
             trace,
             narrates: false,
@@ -139,12 +148,21 @@ impl Machine {
 
     /// Timers for one process. Advancing them advances the time of day too.
     pub fn clock(&self) -> VirtualClock {
-        VirtualClock::new(self.0.borrow().time_of_day.clone())
+        VirtualClock::new(self.0.borrow().time.clone())
     }
 
     /// Moves the time of day forward, and no timer.
     pub fn skip(&self, duration: Duration) {
-        *self.0.borrow().time_of_day.lock().unwrap() += duration;
+        self.0.borrow().time.lock().unwrap().time_of_day += duration;
+    }
+
+    pub fn set_clock_back(&self, duration: Duration) {
+        self.0.borrow().time.lock().unwrap().time_of_day -= duration;
+    }
+
+    /// It changes with each power loss.
+    pub fn page_cache(&self) -> u128 {
+        self.0.borrow().boots
     }
 
     /// Has `policy` decide, for each fault that could strike an operation on a path, if it does.
@@ -160,6 +178,11 @@ impl Machine {
     /// Needs a free page to name a new file, and another to map the first space that it reserves.
     pub fn charge_for_metadata(&self) {
         self.0.borrow_mut().charges_for_metadata = true;
+    }
+
+    /// Panics at any attempt to change a file, until the next crash.
+    pub fn forbid_changes(&self) {
+        self.0.borrow_mut().is_read_only = true;
     }
 
     /// Prints each operation from now on.
@@ -201,7 +224,8 @@ impl Machine {
         let next = Self::boot(state.tree.clone(), Rng::with_seed(seed), state.trace.clone());
         let mut survivor = next.0.borrow_mut();
         survivor.capacity = state.capacity;
-        survivor.time_of_day = Arc::new((*state.time_of_day.lock().unwrap()).into());
+        survivor.time = Arc::new((*state.time.lock().unwrap()).into());
+        survivor.boots = state.boots + u128::from(crash != Crash::Kill);
         let mut in_flight: Vec<_> = state.in_flight.iter().collect();
         survivor.random.shuffle(&mut in_flight);
         for Submitted { op, covers, .. } in in_flight {
@@ -263,6 +287,17 @@ impl Machine {
         tree.sync_parent(path);
     }
 
+    /// Replaces the files under `dir` with those that `older` has there.
+    pub fn put_back(&self, dir: &Path, older: &Self) {
+        let under_dir =
+            |it: &Self| it.files().into_iter().filter(|(path, _)| path.starts_with(dir));
+        under_dir(self).for_each(|(path, _)| self.delete(&path));
+        for (path, _) in under_dir(older) {
+            self.mount(path.parent().unwrap_or(dir));
+            self.overwrite(&path, &older.read_file(&path));
+        }
+    }
+
     pub fn flip(&self, path: &Path, offset: u64, bit: u8) {
         self.0.borrow_mut().tree.file_at(path).flip(offset, bit);
     }
@@ -287,7 +322,13 @@ impl Backend for Simulated {
             Op::Write { file, offset, data } => check_alignment(file, *offset, data),
             _ => {}
         }
+        let changes = !matches!(Step::of(&op), Step::Look | Step::Sync);
         let state = &mut *self.machine.0.borrow_mut();
+        assert!(
+            !(changes && state.is_read_only),
+            "cannot {:?} on a read-only mount",
+            op.describe()
+        );
         state.syncs += u64::from(matches!(op, Op::Sync { .. } | Op::SyncDir { .. }));
         // Most operations are quick, and a few are overtaken by very many.
         let longest = 2 << state.random.u32(..7);
@@ -333,10 +374,16 @@ impl State {
         }
         let len = match fault {
             Some(Fault::Short) => self.some_pages_of(buffer.len()),
+            None | Some(Fault::BadRead) => buffer.len(),
             Some(fault) => return Err(fault.error()),
-            None => buffer.len(),
         };
-        Ok(Outcome::Count(self.tree.file(inode(file)).read(offset, &mut buffer[..len]) as u64))
+        let count = self.tree.file(inode(file)).read(offset, &mut buffer[..len]);
+        if fault == Some(Fault::BadRead) && count > 0 {
+            // Headers and small bodies lie at the start of their pages.
+            let page = self.random.usize(..count.div_ceil(PAGE)) * PAGE;
+            buffer[page + self.random.usize(..(count - page).min(100))] ^= self.random.u8(1..);
+        }
+        Ok(Outcome::Count(count as u64))
     }
 
     /// Carries out anything but a read.
@@ -347,7 +394,7 @@ impl State {
         let tree = &mut self.tree;
         match op {
             Op::Read { .. } => unreachable!("a read needs its buffer"),
-            Op::Open { path, mode } => {
+            Op::Open { path, mode, .. } => {
                 return Ok(Outcome::Opened(Handle::Simulated {
                     inode: tree.open(path, mode.create)?,
                     direct: mode.direct,
@@ -369,7 +416,7 @@ impl State {
             Op::SetLen { file, len } => tree.set_len(inode(file), *len),
             Op::Rename { from, to } => tree.rename(from, to)?,
             Op::Remove { path } => tree.remove(path)?,
-            Op::CreateDir { path } => tree.create_dir(path)?,
+            Op::CreateDir { path, .. } => tree.create_dir(path)?,
             Op::SyncDir { path } => tree.sync_dir(path, covers)?,
         }
         Ok(Outcome::Count(0))

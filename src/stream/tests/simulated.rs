@@ -30,7 +30,7 @@ fn live(machine: &Machine, random: &mut Rng, seen: &mut Seen, mut steps: u32) ->
             is_failing && faults.u8(..150) == 0
         }
         // These can cost a block, which the engine's own simulation judges.
-        Fault::ReadError | Fault::Misdirect => false,
+        _ => false,
     });
 
     let (mut process, mut world) = (Process::start(machine, config, random.u64(..)), World::new(0));
