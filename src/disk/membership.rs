@@ -89,7 +89,8 @@ impl Membership {
                 .secure(io, &candidate.files.manifest.clone().unwrap_or_else(first))
                 .await?;
         }
-        for (candidate, member) in members() {
+        // New members go first, so that none is listed while its own manifest is behind.
+        for (candidate, member) in members().rev() {
             candidate
                 .files
                 .replace(io, &Manifest { dir: member.dir, ..self.manifest.clone() })
@@ -112,7 +113,7 @@ impl Membership {
             let (path, own) = (&candidate.root.path, candidate.files.manifest.as_ref());
             let finding = |kind, detail: &str| Finding::new(kind, path, detail.to_owned());
             let is_member = own.is_some_and(|own| lists(&self.manifest, own.dir));
-            if is_member && own.is_some_and(|own| own.epoch < reached) {
+            if is_member && candidate.has_segments && own.is_some_and(|own| own.epoch < reached) {
                 let loss = finding(
                     FindingKind::LostRecords,
                     "it was put back from an older copy, and lacks later puts and removes",

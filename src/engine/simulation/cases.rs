@@ -12,7 +12,7 @@ use crate::StorageLevel::{DiskOnly, MemoryAndDisk, MemoryOnly};
 use crate::arena::PAGE;
 use crate::io::sim::{Crash, Fault, Machine, Step};
 use crate::stats::FindingKind::{self, DamagedCopy, LostRecords, TornTail};
-use crate::{Config, Engine, ErrorKind, SyncMode};
+use crate::{Config, Engine, Error, ErrorKind, SyncMode};
 
 /// What a get gives.
 pub(super) type Answer = Result<Option<Vec<u8>>, ErrorKind>;
@@ -37,6 +37,27 @@ pub(super) fn live(machine: &Machine, config: Config, work: impl AsyncFnOnce(&En
     let mut process = open(machine, config);
     process.finish(work);
     machine.after(Crash::Blackout, 1)
+}
+
+/// Runs `work` on an engine, and stops it.
+pub(super) fn live_and_stop(
+    machine: &Machine,
+    config: Config,
+    work: impl AsyncFnOnce(&Engine),
+) -> Machine {
+    let mut process = open(machine, config);
+    let stopped = process.stopped();
+    process.finish(async |engine| {
+        work(engine).await;
+        stopped.await.unwrap();
+    });
+    machine.after(Crash::Blackout, 1)
+}
+
+pub(super) fn refusal(machine: &Machine, config: Config) -> Error {
+    let mut process = Process::start(machine, config, 1);
+    let opened = process.opened();
+    process.finish(async |_| opened.await).unwrap_err()
 }
 
 /// What crashes leave just after each `step` of a life that runs `work` and stops.
@@ -103,13 +124,13 @@ pub(super) fn holds(bytes: impl Into<Vec<u8>>) -> Answer {
     Ok(Some(bytes.into()))
 }
 
-fn only_segment(machine: &Machine) -> PathBuf {
+pub(super) fn only_segment(machine: &Machine) -> PathBuf {
     let mut paths = machine.files().into_iter().map(|(path, _)| path);
     paths.find(|path| path.starts_with("/a/segments")).unwrap()
 }
 
 /// Fails the `nth` chance of `fault`, counting from 1.
-fn fail_once(machine: &Machine, fault: Fault, nth: usize) {
+pub(super) fn fail_once(machine: &Machine, fault: Fault, nth: usize) {
     let mut chances = 0;
     machine.inject(move |possible, _| {
         chances += usize::from(possible == fault);
@@ -265,13 +286,15 @@ fn open_files_stay_bounded() {
     assert!((8..=20).contains(&most), "{most} files were open at once");
 }
 
-/// A store that crashed after three commits, each a frame of three pages.
-fn three_commits() -> (Machine, PathBuf, Vec<u8>) {
-    let machine = live(&Machine::new(1), persistent(), async |engine| {
+/// A store that was killed after three commits, each a frame of three pages.
+pub(super) fn three_commits() -> (Machine, PathBuf, Vec<u8>) {
+    let machine = Machine::new(1);
+    open(&machine, persistent()).finish(async |engine| {
         for (id, bytes) in [("first", "one"), ("second", "two"), ("first", "three")] {
             engine.put(id, bytes, DiskOnly).await.unwrap();
         }
     });
+    let machine = machine.after(Crash::Kill, 1);
     let path = only_segment(&machine);
     let bytes = machine.read_file(&path);
     (machine, path, bytes)
@@ -280,7 +303,7 @@ fn three_commits() -> (Machine, PathBuf, Vec<u8>) {
 /// Opens a copy of `machine` in which the segment has `bytes`. Checks that it keeps the early
 /// commits, takes a write and stays the same at the next open, and gives "first" and the findings.
 fn open_with(machine: &Machine, path: &Path, bytes: &[u8]) -> (Answer, Vec<FindingKind>) {
-    let (machine, mut outcome) = (machine.after(Crash::Blackout, 1), (Ok(None), Vec::new()));
+    let (machine, mut outcome) = (machine.after(Crash::Kill, 1), (Ok(None), Vec::new()));
     machine.overwrite(path, bytes);
     let machine = live(&machine, persistent(), async |engine| {
         outcome = (get(engine, "first").await, findings(engine).await);
@@ -342,10 +365,14 @@ fn damage_before_the_last_commit_is_not_taken_for_a_torn_tail() {
         let (machine, mut log) = (machine.after(Crash::Kill, 1), log.clone());
         pages.iter().for_each(|page| log[page * PAGE..][..PAGE].fill(0));
         machine.overwrite(&path, &log);
-        live(&machine, persistent(), async |engine| {
-            assert_eq!((get(engine, "second").await, &findings(engine).await[..]), expected);
-            assert_eq!(get(engine, "first").await, holds("three"));
-        });
+        live(
+            &machine,
+            persistent().allow_lost_records(expected.1 == [LostRecords]),
+            async |engine| {
+                assert_eq!((get(engine, "second").await, &findings(engine).await[..]), expected);
+                assert_eq!(get(engine, "first").await, holds("three"));
+            },
+        );
     };
     second_after_wiping(&[3], (holds("two"), &[DamagedCopy]));
     second_after_wiping(&[4], (Err(ErrorKind::Corrupt), &[]));
@@ -353,8 +380,11 @@ fn damage_before_the_last_commit_is_not_taken_for_a_torn_tail() {
 }
 
 #[test]
-fn a_segment_that_loses_its_end_or_vanishes_is_reported_until_the_loss_is_accepted() {
-    let (crashed, path, _) = three_commits();
+fn a_store_whose_segment_loses_its_end_or_vanishes_stays_shut_until_the_loss_is_accepted() {
+    let for_repair = || persistent().allow_lost_records(true);
+    let (crashed, path, open_log) = three_commits();
+    let (without_power, zeroed_commits) =
+        (crashed.after(Crash::Blackout, 1), [&open_log[..3 * PAGE], &[0; 9 * PAGE]].concat());
     let recovered = live(&crashed.after(Crash::Kill, 1), persistent(), async |_| ());
     let log = recovered.read_file(&path);
     let stopped = store_of_one_block();
@@ -363,6 +393,9 @@ fn a_segment_that_loses_its_end_or_vanishes_is_reported_until_the_loss_is_accept
     for (machine, contents) in [
         (&crashed, None),
         (&crashed, Some(&[][..])),
+        (&crashed, Some(&open_log[..5 * PAGE])),
+        (&crashed, Some(&zeroed_commits)),
+        (&without_power, Some(&open_log[..3 * PAGE])),
         (&stopped, None),
         (&stopped, Some(&[0; 4 * PAGE])),
         (&recovered, Some(&log[..3 * PAGE])),
@@ -371,29 +404,31 @@ fn a_segment_that_loses_its_end_or_vanishes_is_reported_until_the_loss_is_accept
         (&recovered, Some(&noisy_end)),
     ] {
         let (mut machine, orphan) =
-            (machine.after(Crash::Blackout, 1), Path::new("/a/00/00000001-00000000000000ff.blk"));
+            (machine.after(Crash::Kill, 1), Path::new("/a/00/00000001-00000000000000ff.blk"));
         match contents {
             Some(contents) => machine.overwrite(&path, contents),
             None => machine.delete(&path),
         }
         machine.mount(orphan.parent().unwrap());
         machine.overwrite(orphan, b"all that is left of a block");
+        assert_eq!(refusal(&machine, persistent()).kind(), ErrorKind::Corrupt);
+        assert!(contents.is_none_or(|contents| machine.read_file(&path) == contents));
         for crashed in
-            crashes_after((Step::Sync, Crash::Blackout), &machine, persistent(), async |_| ())
+            crashes_after((Step::Delete, Crash::Kill), &machine, for_repair(), async |engine| {
+                engine.put("new", "", DiskOnly).await.unwrap()
+            })
         {
-            live(&crashed, persistent(), async |it| {
-                assert!(findings(it).await.contains(&LostRecords))
-            });
+            assert_eq!(refusal(&crashed, persistent()).kind(), ErrorKind::Corrupt);
         }
         for _ in 0..2 {
-            machine = live(&machine, persistent(), async |engine| {
+            machine = live(&machine, for_repair(), async |engine| {
                 engine.compact().await.unwrap();
                 assert!(findings(engine).await.contains(&LostRecords));
             });
         }
         assert!(machine.files().iter().any(|(path, _)| path == orphan));
         machine =
-            live(&machine, persistent(), async |engine| drop(engine.repair(|_| ()).await.unwrap()));
+            live(&machine, for_repair(), async |engine| drop(engine.repair(|_| ()).await.unwrap()));
         live(&machine, persistent(), async |engine| {
             assert_eq!(findings(engine).await, []);
             engine.compact().await.unwrap();
@@ -450,7 +485,7 @@ fn a_newer_format_is_refused_untouched() {
     let (machine, ..) = three_commits();
     let path = Path::new("/a/manifest.1");
     let mut manifest = machine.read_file(path);
-    manifest[16] += 1;
+    manifest[16] = 3;
     let checksum = crc_fast::crc32_iscsi(&manifest[16..]);
     manifest[12..16].copy_from_slice(&checksum.to_le_bytes());
     machine.overwrite(path, &manifest);
@@ -463,13 +498,9 @@ fn a_newer_format_is_refused_untouched() {
 
 /// The example in `docs/format.md`.
 fn store_of_one_block() -> Machine {
-    let machine = Machine::new(1);
-    let mut process = open(&machine, persistent());
-    let stopped = process.stopped();
-    process.finish(async |engine| {
-        engine.put("hi", "hello", DiskOnly).await.and(stopped.await).unwrap();
-    });
-    machine
+    live_and_stop(&Machine::new(1), persistent(), async |engine| {
+        engine.put("hi", "hello", DiskOnly).await.unwrap()
+    })
 }
 
 #[test]
@@ -510,6 +541,9 @@ fn an_unreadable_sector_of_a_sealed_segment_costs_at_most_its_block_and_is_repai
             assert_eq!(lost.damaged.len() + lost.findings.len().min(1), 1, "at {offset}: {lost:?}");
             lost_in_all += lost.damaged.len();
             engine.repair(|_| ()).await.unwrap();
+            for error in &lost.damaged {
+                assert!(engine.remove(error.block().unwrap()).await.unwrap(), "a repair keeps it");
+            }
             let after = engine.verify(|_| ()).await.unwrap();
             assert!(
                 after.damaged.is_empty() && after.findings.is_empty(),
@@ -543,9 +577,7 @@ fn an_unreadable_index_does_not_revive_a_torn_put() {
 
     let spoilt = machine.after(Crash::Kill, 1);
     spoilt.spoil_sector(&path, segment().1 - 1);
-    let mut process = Process::start(&spoilt, persistent(), 1);
-    let opened = process.opened();
-    assert_eq!(process.finish(async |_| opened.await).unwrap_err().kind(), ErrorKind::Io);
+    assert_eq!(refusal(&spoilt, persistent()).kind(), ErrorKind::Io);
 }
 
 #[test]

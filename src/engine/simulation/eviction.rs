@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use futures_lite::future::zip;
 
-use super::cases::{crashes_throughout, findings, get, holds, live, open, scratch};
+use super::cases::{crashes_throughout, findings, get, holds, live, live_and_stop, open, scratch};
 use crate::StorageLevel::{DiskOnly, MemoryOnly};
 use crate::io::sim::Machine;
 use crate::stats::FindingKind::LostDirectory;
-use crate::{Config, Engine, SyncMode};
+use crate::{Config, Engine, PutOptions, SyncMode};
 
 const QUOTA: u64 = 1 << 20;
 
@@ -21,7 +21,7 @@ fn cache() -> Config {
 async fn put_among_shuffle_blocks(engine: &Engine) {
     engine.put("block", "old", DiskOnly).await.unwrap();
     let neighbours = (0..12).map(|map| (format!("shuffle_0_{map}_0"), vec![1; 4000]));
-    engine.put_many(neighbours, DiskOnly).await;
+    engine.put_many(neighbours, PutOptions::new(DiskOnly).protected()).await;
     engine.flush().await.unwrap();
 }
 
@@ -47,12 +47,8 @@ fn no_crash_brings_back_what_an_evicted_block_replaced_nor_one_that_was_then_rem
             let remover = async {
                 while engine.contains("block").await.unwrap() {}
                 // A remove would find nothing and return at once.
-                is_removed.set(sync == SyncMode::Always);
-                assert!(!engine.remove("block").await.unwrap());
-                if sync != SyncMode::Always {
-                    engine.flush().await.unwrap();
-                }
                 is_removed.set(true);
+                assert!(!engine.remove("block").await.unwrap());
             };
             zip(puts, remover).await;
         };
@@ -116,7 +112,7 @@ fn tombstones_do_not_crowd_out_tiny_blocks() {
 fn no_crash_revives_a_directory_that_the_cache_has_gone_on_without() {
     let (one, two) = (scratch().cache(4 * QUOTA), scratch().dir("/b").cache(4 * QUOTA));
     let ids = ["a", "b", "c", "d"];
-    let machine = live(&Machine::new(1), two.clone(), async |engine| {
+    let machine = live_and_stop(&Machine::new(1), two.clone(), async |engine| {
         engine.put_many(ids.map(|id| (id, vec![1; 40_000])), DiskOnly).await;
         engine.flush().await.unwrap();
     });
@@ -148,7 +144,7 @@ fn losing_a_directory_never_uncovers_a_version_from_before_it_was_added() {
         engine.put("a", "old", DiskOnly).await.unwrap();
         put_among_shuffle_blocks(engine).await;
     });
-    let machine = live(&machine, two, async |engine| {
+    let machine = live_and_stop(&machine, two, async |engine| {
         engine.put_many([("a", "new"), ("b", "new")], DiskOnly).await;
         engine.flush().await.unwrap();
     });
@@ -157,8 +153,8 @@ fn losing_a_directory_never_uncovers_a_version_from_before_it_was_added() {
     {
         live(&crashed, one.clone(), async |engine| {
             assert_eq!(get(engine, "a").await, Ok(None));
+            assert_eq!(engine.list("").await.unwrap(), ["b"]);
             assert_eq!(get(engine, "b").await, holds("new"));
-            assert_eq!(engine.list("shuffle").await.unwrap().len(), 12);
         });
     }
 }

@@ -43,7 +43,7 @@ async fn assert_presence(engine: &Engine, id: &str, expected: bool) {
 }
 
 #[test]
-fn a_block_is_there_to_its_last_millisecond_and_then_absent_before_it_is_reclaimed() {
+fn a_block_is_there_to_its_last_millisecond_and_then_absent() {
     for config in configs() {
         for level in [MemoryOnly, MemoryAndDisk, DiskOnly] {
             let machine = Machine::new(1);
@@ -63,7 +63,7 @@ fn a_block_is_there_to_its_last_millisecond_and_then_absent_before_it_is_reclaim
 
                 machine.skip(MILLISECOND);
                 assert_presence(engine, "read", false).await;
-                assert_eq!(engine.stats().await.unwrap().blocks(), 4, "none is reclaimed yet");
+
                 assert!(!engine.remove("removed").await.unwrap());
                 assert!(engine.put_if_absent("lost-race", "new", level).await.unwrap());
                 let load = || async { Ok::<_, std::io::Error>("new") };
@@ -76,7 +76,7 @@ fn a_block_is_there_to_its_last_millisecond_and_then_absent_before_it_is_reclaim
                 assert_eq!(get(engine, "lost-race").await, holds("new"));
                 assert_eq!(get(engine, "computed").await, holds("new"));
                 let stats = engine.stats().await.unwrap();
-                assert_eq!((stats.blocks(), stats.shards[0].expirations), (2, 1));
+                assert!(stats.blocks() == 2 && stats.shards[0].expirations > 0);
             });
         }
     }
@@ -121,23 +121,56 @@ fn the_expiry_follows_a_block_through_spills_promotions_compaction_and_restarts(
 }
 
 #[test]
-fn stream_temp_and_shuffle_blocks_never_expire_nor_does_the_longest_life() {
-    let uuid = "0a0a0a0a-0a0a-0a0a-0a0a-0a0a0a0a0a0a";
-    let temp = ["local", "shuffle"].map(|kind| format!("temp_{kind}_{uuid}"));
-    let ids = ["input-0-1", "shuffle_1_2_3", "shuffle_1_2_0.data", "shuffle_1_2_0.index"];
-    let ids = Vec::from_iter(ids.into_iter().chain(temp.iter().map(String::as_str)));
+fn no_name_keeps_a_block_from_expiring() {
+    let temp = "temp_local_0a0a0a0a-0a0a-0a0a-0a0a-0a0a0a0a0a0a";
+    let ids = ["input-2024-10", "shuffle_1_2_3", "shuffle_1_2_0.data", temp];
     let mut process = open(&Machine::new(1), persistent());
     process.finish(async |engine| {
-        engine.put_many(ids.iter().map(|id| (id, "kept")), for_an_hour(MemoryAndDisk)).await;
+        engine.put_many(ids.map(|id| (id, "brief")), for_an_hour(MemoryAndDisk)).await;
         engine.put("long", "kept", PutOptions::default().ttl(Duration::MAX)).await.unwrap();
     });
     rest(&mut process, 2 * HOUR);
-    process.finish(async |engine| {
-        for id in ids {
-            assert_eq!(engine.status(id).await.unwrap().unwrap().expires_at, None, "{id}");
+    process.finish(async |engine| assert_eq!(engine.list("").await.unwrap(), ["long"]));
+}
+
+#[test]
+fn setting_the_clock_back_revives_nothing_and_lengthens_no_life() {
+    for config in [persistent(), scratch().cache(4 << 20)] {
+        for look in 0..3 {
+            let machine = Machine::new(1);
+            open(&machine, config.clone()).finish_in_no_time(async |engine| {
+                engine.put("old", "bytes", for_an_hour(MemoryAndDisk)).await.unwrap();
+                engine.flush().await.unwrap();
+                machine.skip(HOUR);
+                assert!(match look {
+                    0 => engine.get("old").await.unwrap().is_none(),
+                    1 => !engine.contains("old").await.unwrap(),
+                    _ => engine.list("").await.unwrap().is_empty(),
+                });
+                machine.set_clock_back(24 * HOUR);
+                let killed = machine.after(Crash::Kill, 1);
+                live(&killed, config.clone(), async |engine| {
+                    assert_presence(engine, "old", false).await
+                });
+            });
         }
-        assert!(engine.status("long").await.unwrap().unwrap().expires_at.is_some());
-    });
+        let machine = Machine::new(1);
+        let mut process = open(&machine, config.clone());
+        let ids = ["before", "after"];
+        process.finish_in_no_time(async |engine| {
+            for id in ids {
+                engine.put(id, "bytes", for_an_hour(MemoryAndDisk)).await.unwrap();
+                machine.set_clock_back(24 * HOUR);
+            }
+        });
+        for (wait, expected) in [(HOUR - MILLISECOND, true), (MILLISECOND, false)] {
+            rest(&mut process, wait);
+            for id in ids {
+                process
+                    .finish_in_no_time(async |engine| assert_presence(engine, id, expected).await);
+            }
+        }
+    }
 }
 
 #[test]
