@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use blockyard::Engine;
-use object_store::{Error, ObjectStore, Result};
+use object_store::{ObjectStore, Result};
 
-use crate::CachedStore;
-use crate::cache::{Cache, STORE, Settings};
+use crate::cache::Cache;
+use crate::errors::generic;
+use crate::settings::Settings;
+use crate::store::CachedStore;
 
 const PART_BYTES: std::ops::RangeInclusive<u64> = 4 << 10..=64 << 20;
 const MAX_NAME_BYTES: usize = 256;
@@ -44,6 +46,8 @@ impl<S: ObjectStore> Builder<S> {
 
     /// How long a write that bypasses this cache may go unnoticed. The default is a minute. With zero
     /// every read asks the origin for the object's version, and with [`Duration::MAX`] only the first.
+    ///
+    /// A `head` and a read of a suffix always ask, unless this is [`Duration::MAX`].
     pub fn max_age(mut self, age: Duration) -> Self {
         self.settings.max_age = age;
         self
@@ -51,7 +55,7 @@ impl<S: ObjectStore> Builder<S> {
 
     /// Checks the settings, and makes the cache. It does no I/O.
     pub fn build(self) -> Result<CachedStore<S>> {
-        let refuse = |message: String| Err(Error::Generic { store: STORE, source: message.into() });
+        let refuse = |message: String| Err(generic(message));
         let (part_size, name_bytes) = (self.settings.part_size, self.settings.name.len());
         if !PART_BYTES.contains(&part_size) {
             return refuse(format!("the part size is {part_size}; it must be 4 KiB to 64 MiB"));

@@ -10,24 +10,17 @@ use blockyard::{Engine, StorageLevel};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use object_store::path::Path;
-use object_store::{Error, Extensions, GetOptions, ObjectStore, Result};
+use object_store::{Error, Extensions, GetOptions, GetResult, ObjectMeta, ObjectStore, Result};
 
-use crate::flights::{Flights, unshare};
+use crate::errors::{changed, generic, is_change, unshare};
+use crate::flights::Flights;
 use crate::head::Head;
+use crate::settings::Settings;
 use crate::stamps::{Stamp, Stamps};
-
-/// Who speaks, in errors.
-pub const STORE: &str = "CachedStore";
+use crate::versions;
 
 const LEVEL: StorageLevel = StorageLevel::MemoryAndDisk;
 const REMOVALS_AT_ONCE: usize = 64;
-
-#[derive(Debug)]
-pub struct Settings {
-    pub name: String,
-    pub part_size: u64,
-    pub max_age: Duration,
-}
 
 /// What a cache has done since it was built, from [`CachedStore::stats`](crate::CachedStore::stats).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,7 +40,7 @@ pub struct Cache {
     pub origin: Arc<dyn ObjectStore>,
     pub stamps: Stamps,
     engine: Engine,
-    settings: Settings,
+    pub settings: Settings,
     /// Each gives the moment before it asked, and `None` if the head could not be stored.
     checks: Flights<(Stamp, Shared<Option<Arc<Head>>>)>,
     loads: Flights<Shared<Bytes>>,
@@ -79,33 +72,48 @@ impl Cache {
         }
     }
 
-    /// The origin, for a read that the cache does not serve.
-    pub fn bypass(&self) -> &dyn ObjectStore {
+    /// Counts a read that the cache does not serve.
+    pub fn count_bypass(&self) {
         self.counts.bypasses.fetch_add(1, Relaxed);
-        &self.origin
     }
 
     /// An object's version, no older than `max_age`, or `None` if the object cannot be cached now.
     pub async fn head(
         self: &Arc<Self>,
         path: &Path,
+        max_age: Duration,
         extensions: &Extensions,
     ) -> Result<Option<Arc<Head>>> {
-        let (began, max_age) = (self.stamps.now(path), self.settings.max_age);
+        let began = self.stamps.now(path);
         let head = match self.stored_head(path).await {
             Some(head) if head.checked.holds_at(began, max_age) => Some(Arc::new(head)),
-            _ => {
+            _ => loop {
+                let now = self.stamps.now(path);
                 // With this key, no check from before a write is joined after it.
-                let key = format!("{} {path}", began.writes);
-                let check =
-                    || self.checks.join(&key, self.clone().check(path.clone(), extensions.clone()));
-                let (asked, head) = check().await;
-                // A check that was already under way may be too old. The next cannot be.
-                let head = if asked.is_recent_at(began, max_age) { head } else { check().await.1 };
-                head.map_err(unshare)?
-            }
+                let key = format!("{} {path}", now.writes);
+                let check = self.clone().check(path.clone(), now, max_age, extensions.clone());
+                let (asked, head) = self.checks.join(&key, check).await;
+                // A check that was already under way may be too old.
+                if asked.is_recent_at(began, max_age) {
+                    break head.map_err(unshare)?;
+                }
+            },
         };
         Ok(head.filter(|head| head.is_cacheable()))
+    }
+
+    /// Takes note of a version that the origin has shown, before the caller sees it.
+    ///
+    /// It may be older than the cached one, so only the origin can say which to keep. Without a
+    /// trusted head there is doubt too, since a check under way may yet store an older one.
+    pub async fn observe(&self, path: &Path, seen: &ObjectMeta) {
+        let is_known = self.stored_head(path).await.is_some_and(|head| {
+            head.checked.holds_at(self.stamps.now(path), Duration::MAX)
+                && versions::is_same(&head.meta, seen)
+        });
+        if !is_known {
+            self.stamps.doubt(path);
+        }
     }
 
     /// The bytes of `range` that lie in one part of this version.
@@ -145,12 +153,13 @@ impl Cache {
     async fn check(
         self: Arc<Self>,
         path: Path,
+        asked: Stamp,
+        max_age: Duration,
         extensions: Extensions,
     ) -> (Stamp, Shared<Option<Arc<Head>>>) {
-        let asked = self.stamps.now(&path);
         let old = match self.stored_head(&path).await {
             // Another check has ended since the caller looked.
-            Some(old) if old.checked.holds_at(asked, self.settings.max_age) => {
+            Some(old) if old.checked.holds_at(asked, max_age) => {
                 return (old.checked, Ok(Some(Arc::new(old))));
             }
             old => old,
@@ -158,22 +167,33 @@ impl Cache {
         let options = GetOptions::new().with_head(true).with_extensions(extensions);
         let head = match self.origin.get_opts(&path, options).await {
             Ok(found) => {
-                let meta = object_store::ObjectMeta { location: path.clone(), ..found.meta };
+                let meta = ObjectMeta { location: path.clone(), ..found.meta };
                 Head::new(&self.settings, meta, found.attributes, asked)
             }
             Err(error) => {
                 if old.is_some() && matches!(error, Error::NotFound { .. }) {
+                    self.stamps.doubt(&path);
                     self.forget(&path).await;
                 }
                 return (asked, Err(error.into()));
             }
         };
+        // A check from before the last doubt may have reached the origin after this one.
+        let is_disputed = self.stored_head(&path).await.is_some_and(|rival| {
+            rival.parts != head.parts && old.as_ref().is_none_or(|old| old.checked != rival.checked)
+        });
+        if is_disputed {
+            self.stamps.doubt(&path);
+        }
         let id = Head::id(&self.settings, &path);
         let stored = match head.encode() {
             Some(record) => self.tolerate(self.engine.put(id, record, LEVEL).await),
             None => None,
         };
         if let Some(old) = old.filter(|old| old.parts != head.parts) {
+            if stored.is_none() {
+                self.stamps.doubt(&path);
+            }
             self.remove_parts(&old).await;
         }
         (asked, Ok(stored.map(|()| Arc::new(head))))
@@ -207,25 +227,17 @@ impl Cache {
     }
 
     async fn fetch(&self, head: &Head, range: Range<u64>, extensions: Extensions) -> Result<Bytes> {
-        let (path, length) = (&head.meta.location, range.end - range.start);
+        let path = &head.meta.location;
         let options = GetOptions::new()
             .with_range(Some(range.clone()))
             .with_if_match(head.meta.e_tag.clone())
             .with_extensions(extensions);
         let found = self.origin.get_opts(path, options).await?;
         // Some servers ignore If-Match.
-        if (&found.meta.e_tag, found.meta.size) != (&head.meta.e_tag, head.meta.size) {
-            let source = "the object changed while it was being read".into();
-            return Err(Error::Precondition { path: path.to_string(), source });
+        if !versions::is_same(&found.meta, &head.meta) {
+            return Err(changed(path));
         }
-        let (given, bytes) = (found.range.clone(), found.bytes().await?);
-        if given != range || bytes.len() as u64 != length {
-            let count = bytes.len();
-            let message =
-                format!("asked for {range:?} of {path:?}, and got {count} bytes as {given:?}");
-            return Err(Error::Generic { store: STORE, source: message.into() });
-        }
-        Ok(bytes)
+        body(found, range).await
     }
 
     async fn remove_parts(&self, head: &Head) {
@@ -249,9 +261,17 @@ impl Cache {
     }
 }
 
-/// Whether a part could not be had because its version is no longer the origin's.
-pub fn is_change(error: &Error) -> bool {
-    matches!(error, Error::Precondition { .. } | Error::NotFound { .. })
+/// The bytes of an answer, which must be those of `range`.
+pub async fn body(found: GetResult, range: Range<u64>) -> Result<Bytes> {
+    let (path, given) = (found.meta.location.clone(), found.range.clone());
+    let bytes = found.bytes().await?;
+    let count = bytes.len() as u64;
+    if given != range || range.start + count != range.end {
+        let message =
+            format!("asked for {range:?} of {path:?}, and got {count} bytes as {given:?}");
+        return Err(generic(message));
+    }
+    Ok(bytes)
 }
 
 impl fmt::Debug for Cache {

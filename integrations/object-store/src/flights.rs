@@ -1,13 +1,10 @@
 //! Requests to the origin that are made once, however many callers want them meanwhile.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared, WeakShared};
-use object_store::Error;
-
-use crate::cache::STORE;
 
 /// Any caller that waits drives the work, so it goes on if the first is cancelled.
 pub struct Flights<T>(Mutex<HashMap<String, WeakShared<BoxFuture<'static, T>>>>);
@@ -49,23 +46,4 @@ impl<T: Clone> Drop for Seat<'_, T> {
             table.remove(self.key);
         }
     }
-}
-
-/// One caller's copy of a flight's error, in the variant that callers act on.
-pub fn unshare(error: Arc<Error>) -> Error {
-    Arc::try_unwrap(error).unwrap_or_else(|error| {
-        let source = Box::new(error.clone());
-        match &*error {
-            Error::NotFound { path, .. } => Error::NotFound { path: path.clone(), source },
-            Error::Precondition { path, .. } => Error::Precondition { path: path.clone(), source },
-            Error::PermissionDenied { path, .. } => {
-                Error::PermissionDenied { path: path.clone(), source }
-            }
-            Error::Unauthenticated { path, .. } => {
-                Error::Unauthenticated { path: path.clone(), source }
-            }
-            Error::NotSupported { .. } => Error::NotSupported { source },
-            _ => Error::Generic { store: STORE, source },
-        }
-    })
 }

@@ -8,7 +8,7 @@ use object_store::{Attribute, Attributes, ObjectMeta};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::cache::Settings;
+use crate::settings::Settings;
 use crate::stamps::Stamp;
 
 /// Part of every id, so that a change to [`Record`] only makes the cache cold.

@@ -2,11 +2,14 @@
 
 mod builder;
 mod cache;
+mod errors;
 mod flights;
 mod head;
 mod reads;
+mod settings;
 mod stamps;
 mod store;
+mod versions;
 mod writes;
 
 pub use builder::Builder;

@@ -1,27 +1,34 @@
 //! Reads, put together from the parts of one version or else left to the origin.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{
-    Extensions, GetOptions, GetRange, GetResult, GetResultPayload, Result, collect_bytes,
+    Error, Extensions, GetOptions, GetRange, GetResult, GetResultPayload,
+    OBJECT_STORE_COALESCE_DEFAULT, Result, coalesce_ranges, collect_bytes,
 };
 
-use crate::cache::{Cache, is_change};
+use crate::cache::{Cache, body};
+use crate::errors::{changed, generic, is_change};
 use crate::head::Head;
+use crate::versions::{is_same, meets_conditions, points_elsewhere};
 
 /// How many parts one read has under way, and has in hand before it answers.
 const PARTS_AT_ONCE: usize = 4;
 const RANGES_AT_ONCE: usize = 8;
 
+/// How often the origin is asked for ranges of an object that changes between them.
+const ATTEMPTS: usize = 3;
+
 impl Cache {
     pub async fn get(self: &Arc<Self>, path: &Path, options: GetOptions) -> Result<GetResult> {
         let head = match options.version {
-            None => self.head(path, &options.extensions).await?,
+            None => self.head_for(path, &options).await?,
             Some(_) => None,
         };
         if let Some(head) = &head
@@ -33,11 +40,18 @@ impl Cache {
             }
         }
         // Refusals are the origin's too, since the head may be out of date.
-        let found = self.bypass().get_opts(path, options).await?;
-        if head.is_some_and(|head| head.meta.e_tag != found.meta.e_tag) {
-            self.stamps.doubt(path);
+        let is_poll = head.is_some_and(|head| {
+            matches!(options.check_preconditions(&head.meta), Err(Error::NotModified { .. }))
+                && !points_elsewhere(&options, &head.meta)
+        });
+        self.count_bypass();
+        let outcome = self.origin.get_opts(path, options).await;
+        match &outcome {
+            Ok(found) => self.observe(path, &found.meta).await,
+            Err(Error::NotModified { .. }) if is_poll => {}
+            Err(_) => self.stamps.doubt(path),
         }
-        Ok(found)
+        outcome
     }
 
     pub async fn get_ranges(
@@ -46,7 +60,9 @@ impl Cache {
         ranges: &[Range<u64>],
     ) -> Result<Vec<Bytes>> {
         let extensions = Extensions::default();
-        if let Some(head) = self.head(path, &extensions).await?
+        let end = ranges.iter().map(|range| range.end).max();
+        let span = GetOptions::new().with_range(end.map(|end| 0..end));
+        if let Some(head) = self.head_for(path, &span).await?
             && let Ok(ranges) = ranges
                 .iter()
                 .map(|range| GetRange::from(range.clone()).as_range(head.meta.size))
@@ -61,7 +77,59 @@ impl Cache {
                 answer => return answer,
             }
         }
-        self.bypass().get_ranges(path, ranges).await
+        self.count_bypass();
+        let mut attempts = 1..ATTEMPTS;
+        loop {
+            match self.origin_ranges(path, ranges).await.inspect_err(|_| self.stamps.doubt(path)) {
+                Err(Error::Precondition { .. }) if attempts.next().is_some() => {}
+                answer => return answer,
+            }
+        }
+    }
+
+    /// The version for a request. The origin is asked for it if the request suggests a newer one.
+    async fn head_for(
+        self: &Arc<Self>,
+        path: &Path,
+        options: &GetOptions,
+    ) -> Result<Option<Arc<Head>>> {
+        // A reader starts with a size or a footer. Were that stale, the first part that the cache
+        // lacks would move the reader to another version halfway.
+        let is_start = options.head || matches!(options.range, Some(GetRange::Suffix(_)));
+        let max_age = match self.settings.max_age {
+            age if is_start && age != Duration::MAX => Duration::ZERO,
+            age => age,
+        };
+        let began = self.stamps.now(path);
+        match self.head(path, max_age, &options.extensions).await? {
+            Some(head)
+                if points_elsewhere(options, &head.meta)
+                    && !head.checked.is_recent_at(began, Duration::ZERO) =>
+            {
+                self.head(path, Duration::ZERO, &options.extensions).await
+            }
+            head => Ok(head),
+        }
+    }
+
+    /// The origin's own `get_ranges` may join versions, and does not say which it read.
+    async fn origin_ranges(&self, path: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let first = &OnceLock::new();
+        let fetch = |span: Range<u64>| async move {
+            let options = GetOptions::new().with_range(Some(span.clone()));
+            let found = self.origin.get_opts(path, options).await?;
+            self.observe(path, &found.meta).await;
+            if !is_same(first.get_or_init(|| found.meta.clone()), &found.meta) {
+                return Err(changed(path));
+            }
+            // `coalesce_ranges` panics at a range that lies outside what was fetched.
+            let size = found.meta.size;
+            for range in ranges.iter().filter(|it| it.start != it.end || it.start > size) {
+                GetRange::from(range.clone()).as_range(size).map_err(generic)?;
+            }
+            body(found, span.start..span.end.min(size)).await
+        };
+        coalesce_ranges(ranges, fetch, OBJECT_STORE_COALESCE_DEFAULT).await
     }
 
     async fn answer(
@@ -111,7 +179,9 @@ impl Cache {
 
 /// What a read asks for, unless this version fails its conditions or lacks its range.
 fn accepted_range(head: &Head, options: &GetOptions) -> Option<Range<u64>> {
-    options.check_preconditions(&head.meta).ok()?;
+    if !meets_conditions(options, &head.meta) {
+        return None;
+    }
     match &options.range {
         Some(range) => range.as_range(head.meta.size).ok(),
         None => Some(0..head.meta.size),

@@ -20,7 +20,7 @@ pub struct Stamps {
 }
 
 /// A moment for one path, taken before the origin is asked about it.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Stamp {
     /// A crash can undo a removal, so no run trusts what another has checked.
     run: u128,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
 use object_store::multipart::{MultipartStore, PartId};
 use object_store::path::Path;
 use object_store::{
@@ -41,6 +42,21 @@ impl<S> CachedStore<S> {
     /// Its counters. Evictions and bytes are in the engine's own statistics.
     pub fn stats(&self) -> CacheStats {
         self.cache.stats()
+    }
+
+    fn observed(
+        &self,
+        listing: BoxStream<'static, Result<ObjectMeta>>,
+    ) -> BoxStream<'static, Result<ObjectMeta>> {
+        let cache = self.cache.clone();
+        let observe = move |meta: ObjectMeta| {
+            let cache = cache.clone();
+            async move {
+                cache.observe(&meta.location, &meta).await;
+                Ok(meta)
+            }
+        };
+        listing.and_then(observe).boxed()
     }
 }
 
@@ -86,7 +102,10 @@ impl<S: ObjectStore> ObjectStore for CachedStore<S> {
     }
 
     async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {
-        self.cache.write(&[to], self.origin.copy_opts(from, to, options)).await
+        let outcome = self.cache.write(&[to], self.origin.copy_opts(from, to, options)).await;
+        // The copy, or its failure, shows the source as it is now.
+        self.cache.stamps.doubt(from);
+        outcome
     }
 
     async fn rename_opts(&self, from: &Path, to: &Path, options: RenameOptions) -> Result<()> {
@@ -101,7 +120,7 @@ impl<S: ObjectStore> ObjectStore for CachedStore<S> {
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        self.origin.list(prefix)
+        self.observed(self.origin.list(prefix))
     }
 
     fn list_with_offset(
@@ -109,11 +128,15 @@ impl<S: ObjectStore> ObjectStore for CachedStore<S> {
         prefix: Option<&Path>,
         offset: &Path,
     ) -> BoxStream<'static, Result<ObjectMeta>> {
-        self.origin.list_with_offset(prefix, offset)
+        self.observed(self.origin.list_with_offset(prefix, offset))
     }
 
     async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
-        self.origin.list_with_delimiter(prefix).await
+        let listing = self.origin.list_with_delimiter(prefix).await?;
+        for meta in &listing.objects {
+            self.cache.observe(&meta.location, meta).await;
+        }
+        Ok(listing)
     }
 }
 

@@ -3,6 +3,7 @@
 mod conformance;
 mod failures;
 mod loads;
+mod newer;
 mod origin;
 mod parquet;
 mod rig;

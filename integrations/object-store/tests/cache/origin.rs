@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::{fmt, future};
 
 use async_trait::async_trait;
-use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
+use futures_util::{StreamExt, TryStreamExt};
 use object_store::memory::InMemory;
 use object_store::path::Path;
 use object_store::*;
@@ -18,6 +18,11 @@ pub struct Origin {
     /// While a test holds one of these, such requests have read the object but do not answer.
     pub head_gate: RwLock<()>,
     pub get_gate: RwLock<()>,
+    /// While a test holds this, requests have not read the object yet.
+    pub entrance: RwLock<()>,
+    pub arrivals: AtomicU64,
+    /// Replaces the object as soon as the next request for data has read it.
+    pub after_next_get: Mutex<Option<PutPayload>>,
     heads: AtomicU64,
     gets: AtomicU64,
     quirk: Mutex<Option<Quirk>>,
@@ -28,6 +33,12 @@ pub enum Quirk {
     IgnoresIfMatch,
     HasNoETags,
     HasWeakETags,
+    /// Every version has the same strong ETag.
+    ReusesETags,
+    /// As Azure does.
+    ListsUnquotedETags,
+    /// Listings have no ETags, and no answer has a time.
+    ListsOnlySizes,
     CutsBodiesShort,
     DeniesGets,
     /// Puts and deletes take effect, and are never answered.
@@ -65,6 +76,17 @@ async fn answer_write<T>(quirk: Option<Quirk>, outcome: Result<T>) -> Result<T> 
     }
 }
 
+fn listed(quirk: Option<Quirk>, meta: &mut ObjectMeta) {
+    match quirk {
+        Some(Quirk::ListsUnquotedETags) => {
+            meta.e_tag = meta.e_tag.as_ref().map(|tag| tag.replace('"', ""));
+        }
+        Some(Quirk::ListsOnlySizes) => (meta.e_tag, meta.last_modified) = Default::default(),
+        Some(Quirk::ReusesETags) => meta.e_tag = Some("\"same\"".into()),
+        _ => {}
+    }
+}
+
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Origin")
@@ -74,9 +96,17 @@ impl fmt::Display for Origin {
 #[async_trait]
 impl ObjectStore for Origin {
     async fn get_opts(&self, path: &Path, mut options: GetOptions) -> Result<GetResult> {
+        self.arrivals.fetch_add(1, SeqCst);
+        drop(self.entrance.read().await);
         let (is_head, quirk) = (options.head, self.quirk());
-        options.if_match.take_if(|_| quirk == Some(Quirk::IgnoresIfMatch));
+        options
+            .if_match
+            .take_if(|_| matches!(quirk, Some(Quirk::IgnoresIfMatch | Quirk::ReusesETags)));
         let found = self.objects.get_opts(path, options).await;
+        let next = if is_head { None } else { self.after_next_get.lock().unwrap().take() };
+        if let Some(data) = next {
+            self.objects.put(path, data).await?;
+        }
         let (count, gate) =
             if is_head { (&self.heads, &self.head_gate) } else { (&self.gets, &self.get_gate) };
         count.fetch_add(1, SeqCst);
@@ -85,6 +115,8 @@ impl ObjectStore for Origin {
         match quirk {
             Some(Quirk::HasNoETags) => found.meta.e_tag = None,
             Some(Quirk::HasWeakETags) => found.meta.e_tag = Some("W/\"same\"".into()),
+            Some(Quirk::ReusesETags) => found.meta.e_tag = Some("\"same\"".into()),
+            Some(Quirk::ListsOnlySizes) => found.meta.last_modified = Default::default(),
             Some(Quirk::CutsBodiesShort) => {
                 found.payload = GetResultPayload::Stream(futures_util::stream::empty().boxed());
             }
@@ -125,11 +157,18 @@ impl ObjectStore for Origin {
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
-        self.objects.list(prefix)
+        let quirk = self.quirk();
+        let describe = move |mut meta| {
+            listed(quirk, &mut meta);
+            meta
+        };
+        self.objects.list(prefix).map_ok(describe).boxed()
     }
 
     async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
-        self.objects.list_with_delimiter(prefix).await
+        let mut list = self.objects.list_with_delimiter(prefix).await?;
+        list.objects.iter_mut().for_each(|meta| listed(self.quirk(), meta));
+        Ok(list)
     }
 
     async fn copy_opts(&self, from: &Path, to: &Path, options: CopyOptions) -> Result<()> {

@@ -119,7 +119,7 @@ async fn a_condition_that_names_the_new_version_finds_it() {
 
 #[tokio::test]
 async fn cached_parts_are_never_joined_to_a_newer_version() {
-    for quirk in [None, Some(Quirk::IgnoresIfMatch)] {
+    for quirk in [None, Some(Quirk::IgnoresIfMatch), Some(Quirk::ReusesETags)] {
         let rig = Rig::new().await;
         let store = rig.store();
         rig.origin.set_quirk(quirk);
