@@ -4,9 +4,11 @@ mod bench;
 mod commands;
 mod config_file;
 mod copy;
+mod modes;
 mod output;
 mod progress;
 mod size;
+mod stdio;
 mod store;
 mod time;
 mod tree;
@@ -14,6 +16,7 @@ mod tree;
 use std::process::ExitCode;
 
 use clap::Parser;
+use nix::sys::signal::{SigSet, Signal};
 
 /// A block store for Linux: immutable blocks of bytes, by id, on local disks
 #[derive(Parser)]
@@ -31,13 +34,23 @@ Examples:
   blockyard get --help                   The options and examples of one command";
 
 fn main() -> ExitCode {
-    match Cli::parse().command.run() {
+    match run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             output::tell(format_args!("{error:#}"));
             ExitCode::FAILURE
         }
+    }
+}
+
+fn run() -> anyhow::Result<()> {
+    // A write past `ulimit -f` then fails like any other. Every later thread inherits this.
+    SigSet::from(Signal::SIGXFSZ).thread_block()?;
+    match Cli::try_parse() {
+        Ok(cli) => cli.command.run(),
+        Err(usage) if usage.use_stderr() => usage.exit(),
+        Err(help) => Ok(help.print().map_err(output::stdout_error)?),
     }
 }
 

@@ -1,34 +1,47 @@
 //! Data to stdout, messages to stderr, and text that is safe to show on either.
 
 use std::borrow::Cow;
-use std::fmt::Display;
-use std::fs::File;
+use std::fmt::{self, Display};
 use std::io::{self, BufWriter, Write};
-use std::os::fd::AsFd;
 use std::path::Path;
 
 use comfy_table::{CellAlignment, Table, presets};
 
+use crate::stdio::Blocking;
+
 /// Standard output without line buffering, whose errors say that it was stdout that failed.
-pub struct Stdout(File);
+pub struct Stdout;
+
+#[derive(Debug)]
+struct StdoutError(io::Error);
 
 /// The caller must flush it, or a failed write goes unnoticed.
 pub fn stdout() -> io::Result<BufWriter<Stdout>> {
-    Ok(BufWriter::new(Stdout(io::stdout().as_fd().try_clone_to_owned()?.into())))
+    Ok(BufWriter::new(Stdout))
 }
 
 impl Write for Stdout {
     fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        let explain = |cause: io::Error| {
-            io::Error::new(cause.kind(), format!("cannot write to stdout: {cause}"))
-        };
-        self.0.write(data).map_err(explain)
+        Blocking(io::stdout()).write(data).map_err(stdout_error)
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
 }
+
+/// The error for a failed write to stdout.
+pub fn stdout_error(cause: io::Error) -> io::Error {
+    io::Error::new(cause.kind(), StdoutError(cause))
+}
+
+impl Display for StdoutError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cannot write to stdout: {}", self.0)
+    }
+}
+
+impl std::error::Error for StdoutError {}
 
 /// Writes `text` and a newline to stdout.
 pub fn print(text: impl Display) -> io::Result<()> {
@@ -39,12 +52,13 @@ pub fn print(text: impl Display) -> io::Result<()> {
 
 /// Writes a message to stderr. Unlike `eprintln!`, it does not panic if nobody is listening.
 pub fn tell(message: impl Display) {
-    let _ = io::stderr().write_all(format!("blockyard: {message}\n").as_bytes());
+    let _ = Blocking(io::stderr().lock()).write_all(format!("blockyard: {message}\n").as_bytes());
 }
 
-/// Whether the reader of our output has had enough, as `head` does.
+/// Whether the reader of our output has had enough, as `head` does. Any other broken pipe is a failure.
 pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::BrokenPipe)
+    let error = error.downcast_ref::<io::Error>().and_then(|it| it.get_ref()?.downcast_ref());
+    error.is_some_and(|StdoutError(cause)| cause.kind() == io::ErrorKind::BrokenPipe)
 }
 
 /// `text` itself if it is harmless, and otherwise quoted and escaped. Text that starts with a quote
@@ -88,6 +102,13 @@ pub fn table<const N: usize>(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_stdout_may_break_quietly() {
+        let broken = || io::Error::from(io::ErrorKind::BrokenPipe);
+        assert!(is_closed_pipe(&anyhow::Error::from(stdout_error(broken())).context("get")));
+        assert!(!is_closed_pipe(&broken().into()));
+    }
 
     #[test]
     fn only_text_that_could_mislead_is_quoted() {

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::job::syntax::{self, MAX_TEXT_BYTES, Section, Surroundings};
 use super::job::{Plan, options};
+use crate::stdio::Blocking;
 
 /// The workload that runs when no job is given.
 const BUILT_IN: &str = include_str!("../../jobs/quick.fio");
@@ -38,7 +39,8 @@ pub fn plan(files: &[PathBuf], mut given: Options, chosen: &[String]) -> Result<
 }
 
 fn sections_of(path: &Path) -> Result<Vec<Section>> {
-    let contents = if path == "-" { read(io::stdin()) } else { File::open(path).and_then(read) };
+    let contents =
+        if path == "-" { read(Blocking(io::stdin())) } else { File::open(path).and_then(read) };
     let contents = contents.with_context(|| format!("cannot read the job file {path:?}"))?;
     syntax::sections_of_file(path, &contents, &Host)
 }

@@ -1,9 +1,10 @@
 use std::collections::HashSet;
-use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
 
 use anyhow::{Context, Result, ensure};
 use blockyard::{Config, Stats};
+use rustix::fs::FsWord;
 use rustix::process::{Resource, getrlimit};
 
 use crate::output::{self, count, printable_path};
@@ -15,6 +16,8 @@ const COMFORTABLE_DESCRIPTORS: u64 = 1024;
 
 /// The default memory budget is the process's limit divided by this.
 const LIMIT_PER_DEFAULT_BUDGET: u64 = 4;
+
+const ZFS_SUPER_MAGIC: FsWord = 0x2fc1_2fc1;
 
 /// Show what this host supports, and how to fix what it lacks
 ///
@@ -59,8 +62,8 @@ pub fn run(Args { store }: Args) -> Result<()> {
     if let Some((_, defaults)) = &usable {
         checks.extend([io_uring(defaults), cpus(defaults), memory(defaults)]);
     }
-    checks.extend([descriptors(), locked_memory()]);
-    checks.extend(probes.iter().map(|(dir, probe)| directory(dir, probe)));
+    checks.extend([descriptors(), file_size(), locked_memory()]);
+    checks.extend(probes.iter().map(|(dir, probe)| directory(dir, filesystem_of(dir), probe)));
     // Every directory of a store gives the same answer.
     let mut running = Vec::from_iter(dirs.iter().flat_map(|dir| running_store(dir)));
     let mut seen = HashSet::new();
@@ -79,12 +82,21 @@ pub fn run(Args { store }: Args) -> Result<()> {
 
 /// Asks a real engine, in a folder of its own, so that the answers are the ones a store would get.
 fn probe(config: Config, dir: &Path) -> Result<Stats> {
-    let dir = std::path::absolute(dir)?;
-    let existing = dir.ancestors().find(|it| it.exists()).unwrap_or(&dir);
+    let existing = nearest_existing(dir)?;
     ensure!(existing.is_dir(), "{existing:?} is not a directory");
     let folder = tempfile::Builder::new().prefix("blockyard-doctor-").tempdir_in(existing);
     let folder = folder.context("cannot write there")?;
     with_engine(config.dir(folder.path()), |engine| Ok(engine.stats()?))
+}
+
+/// The directory itself, or the one in which it would be created.
+fn nearest_existing(dir: &Path) -> io::Result<PathBuf> {
+    let dir = std::path::absolute(dir)?;
+    Ok(dir.ancestors().find(|it| it.exists()).unwrap_or(&dir).to_owned())
+}
+
+fn filesystem_of(dir: &Path) -> Option<FsWord> {
+    Some(rustix::fs::statfs(nearest_existing(dir).ok()?).ok()?.f_type)
 }
 
 fn io_uring(defaults: &Stats) -> Check<'_> {
@@ -132,14 +144,33 @@ fn descriptors() -> Check<'static> {
     Check { topic: "open files", found, verdict }
 }
 
+fn file_size() -> Check<'static> {
+    let Some(limit) = getrlimit(Resource::Fsize).current else {
+        return Check::good("file size", "no limit");
+    };
+    let found = format!("up to {}, so a write past that fails", show(limit));
+    let verdict = Verdict::Lacking("lift the limit, with `ulimit -f` or systemd's LimitFSIZE");
+    Check { topic: "file size", found, verdict }
+}
+
 /// A limit that is too low for a ring shows under io_uring, with its remedy.
 fn locked_memory() -> Check<'static> {
     let limit = getrlimit(Resource::Memlock).current;
     Check::good("memlock", limit.map_or("no limit".to_owned(), |it| format!("up to {}", show(it))))
 }
 
-fn directory(dir: &Path, probe: &Result<Stats>) -> Check<'static> {
+fn directory(dir: &Path, filesystem: Option<FsWord>, probe: &Result<Stats>) -> Check<'static> {
     let (found, verdict) = match probe {
+        // Its O_DIRECT and its fallocate both succeed, so no probe can tell.
+        Ok(_) if filesystem == Some(ZFS_SUPER_MAGIC) => (
+            "ZFS accepts O_DIRECT, but caches all I/O before OpenZFS 2.3, and writes of partial \
+             records since; it cannot reserve space, so removals can fail on a full pool"
+                .to_owned(),
+            Verdict::Lacking(
+                "keep --disk-quota well below a `zfs set refreservation` on the store's own \
+                 dataset, and leave memory for the ARC; or use ext4 or XFS",
+            ),
+        ),
         Ok(stats) if stats.dirs.iter().all(|dir| dir.direct_io) => {
             ("O_DIRECT works".to_owned(), Verdict::Good)
         }
@@ -147,9 +178,12 @@ fn directory(dir: &Path, probe: &Result<Stats>) -> Check<'static> {
             "no O_DIRECT, so the page cache is used".to_owned(),
             Verdict::Lacking("choose a directory on a local disk with free space, on ext4 or XFS"),
         ),
-        Err(error) => {
-            (format!("{error:#}"), Verdict::Broken("give --dir a directory that you may write to"))
-        }
+        Err(error) => (
+            format!("{error:#}"),
+            Verdict::Broken(
+                "give --dir a directory that you may write to, or raise the limit that this names",
+            ),
+        ),
     };
     let room = match rustix::fs::statvfs(dir) {
         Ok(space) => format!("; {} free", show(space.f_bavail.saturating_mul(space.f_frsize))),
@@ -198,5 +232,20 @@ impl fmt::Display for Check<'_> {
         };
         write!(f, "{label:<6}{:<12}{}", self.topic, self.found)?;
         fix.map_or(Ok(()), |fix| write!(f, "\n{:18}fix: {fix}", ""))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_probe_that_works_on_zfs_is_not_believed() {
+        let dir = std::env::temp_dir();
+        let probe = probe(Config::new().scratch(), &dir);
+        let line = directory(&dir, Some(ZFS_SUPER_MAGIC), &probe).to_string();
+        assert!(line.starts_with("warn") && line.contains("cannot reserve space"), "{line}");
+        assert!(!line.contains("O_DIRECT works"), "{line}");
+        assert_eq!(filesystem_of("/proc/not/yet".as_ref()), Some(rustix::fs::PROC_SUPER_MAGIC));
     }
 }

@@ -8,17 +8,19 @@ use blockyard::blocking::Engine;
 use blockyard::stats::FindingKind;
 use indicatif::ProgressBar;
 
+use crate::modes::Modes;
 use crate::store::{StoreArgs, block_bytes};
+use crate::tree::StoreFolders;
 use crate::tree::target::{SafePath, Target};
 use crate::tree::transfer::{self, Copied, Transfer};
-use crate::tree::{StoreFolders, mode_of_metadata};
 use crate::{copy, progress};
 
 /// Write each block to a file whose path is the block's id
 ///
 /// Nothing is ever written outside OUT. A file appears whole or not at all, and replaces any file of
-/// that name. Blocks that are damaged, or whose ids are not plain relative paths, are reported and
-/// fail the command; the rest is still exported.
+/// that name. Files and directories get the permissions that they were imported with, less the umask.
+/// Blocks that are damaged, or whose ids are not plain relative paths, are reported and fail the
+/// command; the rest is still exported.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -34,16 +36,20 @@ pub struct Args {
 
 pub fn run(Args { out, store }: Args) -> Result<()> {
     let started = Instant::now();
-    let (summary, stats) = store.open(|engine| {
+    let (summary, stats, finished) = store.open(|engine| {
         let (stats, ids) = (engine.stats()?, engine.list("")?);
         let folders = StoreFolders::of(&stats)?;
         folders.ensure_outside(&out)?;
-        let target =
-            Target::create(&out, folders).with_context(|| format!("cannot export to {out:?}"))?;
+        let first = ids.iter().find_map(|id| engine.metadata(id).ok().flatten());
+        let target = Target::create(&out, &Modes::of_metadata(&first.unwrap_or_default()), folders)
+            .with_context(|| format!("cannot export to {out:?}"))?;
         let bar = progress::bytes("export", Some(block_bytes(&stats)));
         let export = Export { engine, ids: &ids, target, bar };
-        Ok((transfer::run(&export, ids.iter(), &stats, &export.bar)?, stats))
+        let summary = transfer::run(&export, ids.iter(), &stats, &export.bar);
+        let finished = export.target.finish().with_context(|| format!("cannot finish {out:?}"));
+        Ok((summary?, stats, finished))
     })?;
+    finished?;
     summary.report("export", started)?;
     ensure!(
         stats.findings.iter().all(|finding| finding.kind != FindingKind::LostRecords),
@@ -80,17 +86,17 @@ impl<'a> Transfer for Export<'a> {
     fn copy(&self, id: &&BlockId) -> io::Result<Copied> {
         let path = SafePath::new(id.as_str())?;
         let mut reader = self.engine.reader(id)?.ok_or(io::ErrorKind::NotFound)?;
-        let size = reader.size();
+        let (size, modes) = (reader.size(), Modes::of_metadata(reader.metadata()));
         if path.is_dir() {
             if size > 0 {
                 return Err(io::Error::other("its id ends in a slash, but it is not empty"));
             }
-            return self.target.create_dir(path).map(|()| Copied::EmptyDir);
+            return self.target.create_dir(path, &modes).map(|()| Copied::EmptyDir);
         }
         if let Some(other) = self.block_under(id) {
             return Err(io::Error::other(format!("block {other:?} needs a directory there")));
         }
-        self.target.write_file(path, mode_of_metadata(reader.metadata()), |file| {
+        self.target.write_file(path, &modes, |file| {
             copy::out_of_block(&mut reader, size, file, &self.bar)
         })?;
         Ok(Copied::File(size))

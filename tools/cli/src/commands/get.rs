@@ -3,7 +3,9 @@ use std::io::{self, IsTerminal, Seek, SeekFrom};
 use anyhow::{Context, Result};
 use blockyard::BlockId;
 use indicatif::ProgressBar;
+use rustix::fs::{FileType, Mode, fchmod, fstat};
 
+use crate::modes::{Modes, narrowed};
 use crate::size::ByteRange;
 use crate::store::StoreArgs;
 use crate::{copy, output, progress};
@@ -11,7 +13,7 @@ use crate::{copy, output, progress};
 /// Write a block, or a range of it, to stdout
 ///
 /// Every byte has passed its checksum before it is written. At damage the output stops short and
-/// the command fails.
+/// the command fails. If stdout is a file, it is first made as private as the block's source was.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -40,6 +42,20 @@ pub fn run(Args { id, range, store }: Args) -> Result<()> {
             true => ProgressBar::hidden(),
             false => progress::bytes("get", Some(length)),
         };
+        if let Err(error) = hide_stdout(&Modes::of_metadata(reader.metadata())) {
+            output::tell(format_args!("warning: cannot make stdout as private as {id:?}: {error}"));
+        }
         Ok(copy::out_of_block(&mut reader, length, &mut output::stdout()?, &bar)?)
     })
+}
+
+/// The shell has made the file, without knowing what it would hold.
+fn hide_stdout(source: &Modes) -> io::Result<()> {
+    let existing = fstat(io::stdout())?.st_mode;
+    // A file that is executable shows no more for it.
+    let mode = narrowed(existing, source.effective() | 0o111);
+    if FileType::from_raw_mode(existing).is_file() && mode != existing {
+        fchmod(io::stdout(), Mode::from_raw_mode(mode))?;
+    }
+    Ok(())
 }

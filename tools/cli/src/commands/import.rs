@@ -1,6 +1,5 @@
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -10,17 +9,19 @@ use blockyard::{BlockId, PutOptions, StorageLevel};
 use indicatif::ProgressBar;
 use rustix::fs::{Mode, OFlags};
 
+use crate::modes::Modes;
 use crate::store::StoreArgs;
+use crate::tree::StoreFolders;
 use crate::tree::source::{self, Entry};
 use crate::tree::transfer::{self, Copied, Transfer};
-use crate::tree::{StoreFolders, metadata_of_mode};
 use crate::{copy, output, progress};
 
 /// Store each file of a tree as a block named by its relative path
 ///
-/// It keeps the files' permission bits, and an empty directory as an empty block whose id ends in a
-/// slash. Symbolic links, special files, unreadable files and names that cannot be ids are reported
-/// and fail the command; the rest is still imported. It creates the store if there is none.
+/// It keeps the permission bits of files and directories, and an empty directory as an empty block
+/// whose id ends in a slash. Symbolic links, special files, unreadable files, files that change while
+/// they are read and names that cannot be ids are reported and fail the command; the rest is still
+/// imported. It creates the store if there is none.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -47,9 +48,9 @@ pub fn run(Args { tree, store }: Args) -> Result<()> {
         let entries = || source::walk(&tree, &folders);
         let import = Import { engine, tree: &tree, bar: progress::bytes("import", Some(0)) };
         if !import.bar.is_hidden() {
-            entries().for_each(|entry| import.bar.inc_length(import.size(&entry).unwrap_or(0)));
+            entries()?.for_each(|entry| import.bar.inc_length(import.size(&entry).unwrap_or(0)));
         }
-        transfer::run(&import, entries(), &stats, &import.bar)
+        transfer::run(&import, entries()?, &stats, &import.bar)
     })?;
     summary.report("import", started)
 }
@@ -67,7 +68,7 @@ impl Import<'_> {
         Ok(BlockId::new(format!("{name}{suffix}"))?)
     }
 
-    fn store_file(&self, path: &Path) -> io::Result<u64> {
+    fn store_file(&self, Entry { path, dirs, .. }: &Entry) -> io::Result<u64> {
         let id = self.id_of(path, "")?;
         // Since the walk saw it, it may have become a link, or a pipe that would never open.
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC;
@@ -76,9 +77,7 @@ impl Import<'_> {
         if !metadata.is_file() {
             return Err(io::Error::other("it is no longer a regular file"));
         }
-        let options =
-            PutOptions::new(StorageLevel::DiskOnly).metadata(metadata_of_mode(metadata.mode()));
-        copy::into_block(self.engine, &id, options, file, &self.bar)
+        copy::into_block(self.engine, &id, (&file, &metadata), dirs, &self.bar)
     }
 }
 
@@ -94,9 +93,11 @@ impl Transfer for Import<'_> {
 
     fn copy(&self, entry: &Entry) -> io::Result<Copied> {
         match &entry.kind {
-            source::Kind::File => self.store_file(&entry.path).map(Copied::File),
+            source::Kind::File => self.store_file(entry).map(Copied::File),
             source::Kind::EmptyDir => {
-                self.engine.put(self.id_of(&entry.path, "/")?, "", StorageLevel::DiskOnly)?;
+                let modes = Modes::new(entry.dirs.last().copied().unwrap_or_default(), &entry.dirs);
+                let options = PutOptions::new(StorageLevel::DiskOnly).metadata(modes.to_string());
+                self.engine.put(self.id_of(&entry.path, "/")?, "", options)?;
                 Ok(Copied::EmptyDir)
             }
             source::Kind::Unusable(reason) => Err(io::Error::other(reason.clone())),

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use blockyard::{BlockId, StorageLevel};
+use blockyard::BlockId;
 use indicatif::ProgressBar;
 
 use crate::store::StoreArgs;
@@ -13,7 +13,7 @@ use crate::{copy, progress};
 /// Store a file, or stdin, as one block
 ///
 /// It replaces any block with that id atomically, and creates the store if there is none. The block
-/// is durable once the command succeeds.
+/// is durable once the command succeeds. A file that changes while it is read is not stored.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -44,7 +44,7 @@ pub fn run(Args { id, file, store }: Args) -> Result<()> {
             true => ProgressBar::hidden(),
             false => progress::bytes("put", metadata.is_file().then_some(metadata.len())),
         };
-        copy::into_block(engine, &id, StorageLevel::DiskOnly.into(), source, &bar)
+        copy::into_block(engine, &id, (&source, &metadata), &[], &bar)
             .with_context(|| format!("cannot store {name}"))?;
         Ok(())
     })

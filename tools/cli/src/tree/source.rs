@@ -1,15 +1,22 @@
 //! Finding what there is to import in a tree.
 
-use std::fmt;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::{fmt, io, iter};
 
-use walkdir::{DirEntry, WalkDir};
+use walkdir::WalkDir;
 
 use super::StoreFolders;
+
+/// The walk keeps what is left of any other directory in memory, and not a descriptor.
+const OPEN_DIRS: usize = 2;
 
 pub struct Entry {
     pub path: PathBuf,
     pub kind: Kind,
+    /// The modes of the directories from the top of the tree down, with its own if it is one.
+    pub dirs: Vec<u32>,
 }
 
 pub enum Kind {
@@ -20,31 +27,54 @@ pub enum Kind {
 }
 
 /// Everything under `tree` but the store's folders, and the directories that their contents imply.
-pub fn walk(tree: &Path, store: &StoreFolders) -> impl Iterator<Item = Entry> {
-    let is_store = |entry: &DirEntry| {
-        entry.file_type().is_dir() && entry.metadata().is_ok_and(|dir| store.contains(&dir))
-    };
-    let entries = WalkDir::new(tree).min_depth(1).into_iter();
-    entries.filter_entry(move |entry| !is_store(entry)).filter_map(move |entry| match entry {
-        Ok(entry) => Some(Entry { kind: kind_of(&entry)?, path: entry.into_path() }),
-        Err(error) => {
-            // walkdir's own message would show the path unescaped.
-            let reason = error.io_error().map_or("it is a loop".to_owned(), ToString::to_string);
-            Some(Entry { path: error.path().unwrap_or(tree).into(), kind: Kind::Unusable(reason) })
+pub fn walk(tree: &Path, store: &StoreFolders) -> io::Result<impl Iterator<Item = Entry>> {
+    let mut dirs = vec![tree.metadata()?.mode()];
+    let mut entries = WalkDir::new(tree).min_depth(1).max_open(OPEN_DIRS).into_iter();
+    Ok(iter::from_fn(move || {
+        loop {
+            let entry = match entries.next()? {
+                Ok(entry) => entry,
+                Err(error) => return Some(unusable(error.path().unwrap_or(tree), &error)),
+            };
+            dirs.truncate(entry.depth());
+            let kind = match entry.file_type() {
+                kind if kind.is_file() => Kind::File,
+                kind if kind.is_symlink() => Kind::Unusable("it is a symbolic link".to_owned()),
+                kind if !kind.is_dir() => {
+                    Kind::Unusable("it is a pipe, socket or device".to_owned())
+                }
+                _ => match inspect(entry.path()) {
+                    Ok((dir, _)) if store.contains(&dir) => {
+                        entries.skip_current_dir();
+                        continue;
+                    }
+                    Ok((dir, is_empty)) => {
+                        dirs.push(dir.mode());
+                        if !is_empty {
+                            continue;
+                        }
+                        Kind::EmptyDir
+                    }
+                    Err(error) => {
+                        entries.skip_current_dir();
+                        Kind::Unusable(error.to_string())
+                    }
+                },
+            };
+            return Some(Entry { path: entry.into_path(), kind, dirs: dirs.clone() });
         }
-    })
+    }))
 }
 
-fn kind_of(entry: &DirEntry) -> Option<Kind> {
-    match entry.file_type() {
-        kind if kind.is_file() => Some(Kind::File),
-        // The walk itself reports a directory that cannot be read.
-        kind if kind.is_dir() => {
-            entry.path().read_dir().ok()?.next().is_none().then_some(Kind::EmptyDir)
-        }
-        kind if kind.is_symlink() => Some(Kind::Unusable("it is a symbolic link".to_owned())),
-        _ => Some(Kind::Unusable("it is a pipe, socket or device".to_owned())),
-    }
+/// A directory's metadata, and whether it is empty.
+fn inspect(dir: &Path) -> io::Result<(Metadata, bool)> {
+    Ok((dir.symlink_metadata()?, dir.read_dir()?.next().transpose()?.is_none()))
+}
+
+fn unusable(path: &Path, error: &walkdir::Error) -> Entry {
+    // walkdir's own message would show the path unescaped.
+    let reason = error.io_error().map_or("it is a loop".to_owned(), ToString::to_string);
+    Entry { path: path.into(), kind: Kind::Unusable(reason), dirs: Vec::new() }
 }
 
 impl fmt::Debug for Entry {

@@ -3,18 +3,24 @@
 //! Every call names a single component relative to an open directory, and follows no link, so
 //! neither an id nor anything already in the target can lead elsewhere.
 
-use std::fs::{self, File};
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, DirBuilder, File};
 use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use rustix::fs::{AtFlags, Mode, OFlags, mkdirat, openat, renameat, unlinkat};
+use rustix::fs::{AtFlags, Mode, OFlags, chmodat, mkdirat, openat, renameat, syncfs, unlinkat};
 use rustix::io::Errno;
 
 use super::StoreFolders;
+use crate::modes::{Modes, kept_out_by, narrowed};
 
 /// `O_PATH` needs no permission to list the directory.
 const DIR_FLAGS: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+
+const OWNER: u32 = 0o700;
+const STICKY: u32 = 0o1000;
 
 /// A relative path in its only spelling, so that no two of them mean the same file. A directory's
 /// ends in a slash.
@@ -46,22 +52,45 @@ impl<'a> SafePath<'a> {
 
 pub struct Target {
     root: Arc<File>,
+    /// Whether the root holds nothing of anyone else's, so that its mode is ours to narrow.
+    owns_root: bool,
     store: StoreFolders,
-    /// The directory last opened. Ids come sorted, so the next file is likely to share it.
-    recent: Mutex<(String, Arc<File>)>,
+    /// It is held while directories' modes change, so that no thread undoes another's narrowing.
+    dirs: Mutex<Dirs>,
+}
+
+#[derive(Default)]
+struct Dirs {
+    /// The last one opened, by its path and modes. Ids come sorted, so the next is likely the same.
+    recent: Option<(String, Vec<u32>, Parent)>,
+    /// Those that deny their owner something, with the bits to clear once they have been filled.
+    unlocked: BTreeMap<String, u32>,
+    /// One in each filesystem, by device, or `None` if it may not be listed.
+    filesystems: HashMap<u64, Option<File>>,
+}
+
+#[derive(Clone)]
+struct Parent {
+    dir: Arc<File>,
+    /// The bits to clear in its entries, because it lets in those whom its source kept out.
+    mask: u32,
 }
 
 impl Target {
-    pub fn create(path: &Path, store: StoreFolders) -> io::Result<Self> {
+    /// `modes` are those of any one block, and give a new root its mode from the start.
+    pub fn create(path: &Path, modes: &Modes, store: StoreFolders) -> io::Result<Self> {
         if !path.exists() {
-            fs::create_dir_all(path)?;
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            DirBuilder::new().recursive(true).mode(modes.dir(0) | OWNER).create(path)?;
         }
         let root = Arc::new(File::from(rustix::fs::open(path, DIR_FLAGS, Mode::empty())?));
-        Ok(Self { recent: Mutex::new((String::new(), root.clone())), root, store })
+        let is_empty = path.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+        let owns_root = is_empty && root.metadata()?.mode() & STICKY == 0;
+        Ok(Self { root, owns_root, store, dirs: Mutex::default() })
     }
 
-    pub fn create_dir(&self, path: SafePath) -> io::Result<()> {
-        self.parent_of(path).map(drop)
+    pub fn create_dir(&self, path: SafePath, modes: &Modes) -> io::Result<()> {
+        self.parent_of(path, modes).map(drop)
     }
 
     /// Gives the file its name only once `fill` has succeeded. The rename replaces a link of that
@@ -69,39 +98,88 @@ impl Target {
     pub fn write_file(
         &self,
         path: SafePath,
-        mode: u32,
+        modes: &Modes,
         fill: impl FnOnce(&mut File) -> io::Result<()>,
     ) -> io::Result<()> {
-        let dir = self.parent_of(path)?;
+        let Parent { dir, mask } = self.parent_of(path, modes)?;
         let draft = format!(".blockyard-{:016x}.part", fastrand::u64(..));
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let mut file = File::from(openat(&dir, &draft, flags, Mode::from_raw_mode(mode))?);
-        fill(&mut file).and_then(|()| Ok(renameat(&dir, &draft, &dir, path.name)?)).inspect_err(
-            |_| {
-                let _ = unlinkat(&dir, &draft, AtFlags::empty());
-            },
-        )
+        let mut file =
+            File::from(openat(&dir, &draft, flags, Mode::from_raw_mode(modes.file & !mask))?);
+        let complete = || {
+            fill(&mut file)?;
+            // NFS reports a failed write only here.
+            nix::unistd::close(file)?;
+            Ok(renameat(&dir, &draft, &dir, path.name)?)
+        };
+        complete().inspect_err(|_| {
+            let _ = unlinkat(&dir, &draft, AtFlags::empty());
+        })
     }
 
-    fn parent_of(&self, path: SafePath) -> io::Result<Arc<File>> {
-        let recent = || self.recent.lock().unwrap_or_else(PoisonError::into_inner);
-        if let (name, dir) = &*recent()
-            && name == path.parent
+    /// Makes read-only directories so, and everything durable.
+    pub fn finish(&self) -> io::Result<()> {
+        let dirs = self.dirs.lock().unwrap_or_else(PoisonError::into_inner);
+        // From the bottom up, while the way down is still open.
+        for (path, denied) in dirs.unlocked.iter().rev() {
+            let descend = |dir: Arc<File>, name| self.descend(&dir, name, OWNER).map(Arc::new);
+            let dir = path.split_terminator('/').try_fold(self.root.clone(), descend)?;
+            set_mode(&dir, dir.metadata()?.mode() & !denied)?;
+        }
+        for dir in dirs.filesystems.values() {
+            match dir {
+                Some(dir) => syncfs(dir)?,
+                None => rustix::fs::sync(),
+            }
+        }
+        Ok(())
+    }
+
+    /// Opens the directory that `path` lies in. None on the way is left more open than `modes` say.
+    fn parent_of(&self, path: SafePath, modes: &Modes) -> io::Result<Parent> {
+        let names = Vec::from_iter(path.parent.split_terminator('/'));
+        let wanted = Vec::from_iter((0..=names.len()).map(|depth| modes.dir(depth)));
+        let mut dirs = self.dirs.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((recent, its_modes, parent)) = &dirs.recent
+            && (recent.as_str(), its_modes) == (path.parent, &wanted)
         {
-            return Ok(dir.clone());
+            return Ok(parent.clone());
         }
-        let mut dir = self.root.clone();
-        for name in path.parent.split_terminator('/') {
-            dir = Arc::new(self.descend(&dir, name)?);
+        let mut parent = self.enter_root(wanted[0])?;
+        for (depth, name) in (1..).zip(&names) {
+            let mode = wanted[depth] & !parent.mask;
+            let dir = self.descend(&parent.dir, name, mode | OWNER)?;
+            let (existing, denied) = (dir.metadata()?.mode(), !mode & OWNER);
+            let changed = narrowed(existing, mode) | denied;
+            if changed != existing {
+                set_mode(&dir, changed)?;
+            }
+            if denied != 0 {
+                *dirs.unlocked.entry(names[..depth].join("/")).or_default() |= denied;
+            }
+            parent = Parent { dir: Arc::new(dir), mask: 0 };
         }
-        *recent() = (path.parent.to_owned(), dir.clone());
-        Ok(dir)
+        dirs.filesystems.entry(parent.dir.metadata()?.dev()).or_insert_with(|| {
+            openat(&parent.dir, ".", OFlags::CLOEXEC, Mode::empty()).ok().map(File::from)
+        });
+        dirs.recent = Some((path.parent.to_owned(), wanted, parent.clone()));
+        Ok(parent)
     }
 
-    fn descend(&self, parent: &File, name: &str) -> io::Result<File> {
+    fn enter_root(&self, mode: u32) -> io::Result<Parent> {
+        let mut existing = self.root.metadata()?.mode();
+        let changed = narrowed(existing, mode);
+        if changed != existing && self.owns_root && set_mode(&self.root, changed).is_ok() {
+            existing = changed;
+        }
+        Ok(Parent { dir: self.root.clone(), mask: kept_out_by(mode) & !kept_out_by(existing) })
+    }
+
+    /// Creates the directory with `mode` if it is missing.
+    fn descend(&self, parent: &File, name: &str, mode: u32) -> io::Result<File> {
         let open = || openat(parent, name, DIR_FLAGS | OFlags::NOFOLLOW, Mode::empty());
         let opened = match open() {
-            Err(Errno::NOENT) => match mkdirat(parent, name, Mode::from_raw_mode(0o777)) {
+            Err(Errno::NOENT) => match mkdirat(parent, name, Mode::from_raw_mode(mode)) {
                 Ok(()) | Err(Errno::EXIST) => open(),
                 Err(cause) => Err(cause),
             },
@@ -118,4 +196,11 @@ impl Target {
         }
         Ok(dir)
     }
+}
+
+/// `fchmod` does not take a descriptor opened with `O_PATH`.
+fn set_mode(dir: &File, mode: u32) -> io::Result<()> {
+    chmodat(dir, ".", Mode::from_raw_mode(mode), AtFlags::empty()).map_err(|cause| {
+        io::Error::new(cause.kind(), format!("cannot give a directory its imported mode: {cause}"))
+    })
 }

@@ -14,6 +14,7 @@ use std::{iter, thread};
 use anyhow::{Result, anyhow, ensure};
 use blockyard::Stats;
 use indicatif::ProgressBar;
+use rustix::process::{Resource, getrlimit};
 
 use crate::output::{self, count};
 use crate::{size, store};
@@ -24,6 +25,11 @@ const SMALL_THREADS: usize = 16;
 /// There is one for each shard, within these bounds. Each holds up to 6 MiB.
 const MIN_LARGE_THREADS: usize = 2;
 const MAX_LARGE_THREADS: usize = 8;
+
+/// There is at most one thread of each kind for this much of each limit, so that the store keeps the
+/// rest. malloc reserves 64 MiB of address space for a thread.
+const LIMIT_PER_THREAD: [(Resource, u64); 3] =
+    [(Resource::Nofile, 32), (Resource::As, 1 << 30), (Resource::Data, 128 << 20)];
 
 /// Large items that may wait, unopened, while the small ones go on.
 const LARGE_QUEUE: usize = 1024;
@@ -73,30 +79,43 @@ pub fn run<T: Transfer>(
     };
 
     let (pass_on, large_items) = mpsc::sync_channel(LARGE_QUEUE);
-    let items = Mutex::new(items.take_while(|_| fatal.get().is_none()));
+    let items = Mutex::new(items.take_while(|_| fatal.get().is_none()).fuse());
     let large_items = Mutex::new(large_items.into_iter().filter(|_| fatal.get().is_none()));
-    let copy_small = |pass_on: mpsc::SyncSender<T::Item>| {
+    let copy_small = |pass_on: Option<mpsc::SyncSender<T::Item>>| {
         for item in shared(&items) {
-            match transfer.size(&item) {
-                Ok(..=SMALL_BYTES) => settle(&item, transfer.copy(&item)),
-                Ok(_) => pass_on.send(item).expect("the receiver outlives the threads"),
-                Err(error) => settle(&item, Err(error)),
+            match (transfer.size(&item), &pass_on) {
+                (Ok(size), Some(pass_on)) if size > SMALL_BYTES => {
+                    pass_on.send(item).expect("the receiver outlives the threads");
+                }
+                (Ok(_), _) => settle(&item, transfer.copy(&item)),
+                (Err(error), _) => settle(&item, Err(error)),
             }
         }
     };
     let copy_large = || shared(&large_items).for_each(|item| settle(&item, transfer.copy(&item)));
-    thread::scope(|scope| -> io::Result<()> {
-        // Dropping every sender, on failure too, is what ends the threads for large items.
-        let senders = vec![pass_on; SMALL_THREADS];
-        for _ in 0..stats.shards.len().clamp(MIN_LARGE_THREADS, MAX_LARGE_THREADS) {
-            thread::Builder::new().spawn_scoped(scope, copy_large)?;
-        }
-        for pass_on in senders {
-            thread::Builder::new().spawn_scoped(scope, || copy_small(pass_on))?;
-        }
-        Ok(())
-    })
-    .map_err(|cause| anyhow!("cannot start a thread: {cause}"))?;
+
+    let allowed =
+        |&(limit, each): &(Resource, u64)| Some((getrlimit(limit).current? / each) as usize);
+    let most = LIMIT_PER_THREAD.iter().filter_map(allowed).min().unwrap_or(usize::MAX);
+    let large_threads = stats.shards.len().clamp(MIN_LARGE_THREADS, MAX_LARGE_THREADS).min(most);
+    let all_started = OnceLock::new();
+    thread::scope(|scope| {
+        // Dropping every sender is what ends the threads for large items.
+        let small = vec![Some(pass_on); SMALL_THREADS.min(most)];
+        let mut roles = small.into_iter().chain(iter::repeat_n(None, large_threads));
+        all_started.get_or_init(|| {
+            roles.all(|pass_on| {
+                let work = || match pass_on {
+                    _ if !all_started.wait() => {}
+                    Some(pass_on) => copy_small(Some(pass_on)),
+                    None => copy_large(),
+                };
+                thread::Builder::new().spawn_scoped(scope, work).is_ok()
+            })
+        });
+    });
+    // If the host is short of threads, the store needs those that there are, and this one does it all.
+    copy_small(None);
     drop((items, large_items));
     fatal.into_inner().map_or(Ok(summary), Err)
 }

@@ -11,7 +11,10 @@ use crate::sandbox::{Run, Sandbox};
 
 /// Runs `test` on a thread whose child processes get EPERM from these calls, as in a container. A
 /// call with no rules is always denied.
-fn denying(calls: impl IntoIterator<Item = (i64, Vec<SeccompRule>)>, test: impl FnOnce() + Send) {
+pub fn denying(
+    calls: impl IntoIterator<Item = (i64, Vec<SeccompRule>)>,
+    test: impl FnOnce() + Send,
+) {
     let (denied, arch) = (SeccompAction::Errno(libc::EPERM as u32), env::consts::ARCH.try_into());
     let filter = SeccompFilter::new(
         calls.into_iter().collect(),

@@ -2,9 +2,12 @@
 
 mod bench;
 mod blocks;
+mod changing;
 mod config;
 mod host;
 mod in_use;
+mod limits;
+mod modes;
 mod sandbox;
 mod stream;
 mod trees;

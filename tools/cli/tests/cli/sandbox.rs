@@ -35,6 +35,14 @@ impl Sandbox {
         command
     }
 
+    /// Runs `script` in a shell, where `blockyard` is the binary and the umask is the usual one.
+    pub fn shell(&self, script: &str) -> Run {
+        let binaries = Path::new(env!("CARGO_BIN_EXE_blockyard")).parent().unwrap();
+        let mut command = Command::new("sh");
+        command.args(["-ec", &format!("umask 022; PATH=$0:$PATH; {script}")]).arg(binaries);
+        Run(command.current_dir(&self.0).env("TMPDIR", self.0.path()).output().unwrap())
+    }
+
     pub fn run(&self, line: &str) -> Run {
         self.feed(line, b"")
     }

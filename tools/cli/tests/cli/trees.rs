@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::thread;
 use std::time::Duration;
 
@@ -23,19 +23,6 @@ fn a_tree_comes_back_identical_under_any_shard_count() {
         sandbox.run(&format!("export --dir t --dir s --shards {shards} out{shards}")).succeeds();
         sandbox.assert_same_trees("tree", &format!("out{shards}"));
     }
-}
-
-#[test]
-fn executable_files_stay_executable_and_private_ones_private() {
-    let sandbox = Sandbox::new();
-    for (name, mode) in [("tree/run", 0o4700), ("tree/key", 0o400)] {
-        sandbox.write(name, "x");
-        fs::set_permissions(sandbox.path(name), Permissions::from_mode(mode)).unwrap();
-    }
-    sandbox.run("import --dir s tree").succeeds();
-    sandbox.run("export --dir s out").succeeds();
-    let mode = |name| sandbox.path(name).metadata().unwrap().mode() & 0o7777;
-    assert_eq!((mode("out/run"), mode("out/key")), (0o700, 0o400));
 }
 
 #[test]

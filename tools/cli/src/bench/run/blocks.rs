@@ -72,7 +72,7 @@ impl Blocks {
             }
         }
         let largest = files.iter().map(|file| file.block_size).max().unwrap_or(0);
-        Ok(Self { engine, contents: Contents::new(largest), files })
+        Ok(Self { engine, contents: Contents::new(largest)?, files })
     }
 
     /// The shard that a shard-local instance runs on.

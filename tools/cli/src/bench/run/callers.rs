@@ -15,12 +15,13 @@ use super::blocks::Blocks;
 use super::meter::Meter;
 use super::pattern::Operation;
 use super::schedule::{Schedule, Turn};
+use super::sleeper::Sleeper;
 use crate::bench::job::{Callers, Instance, READ, WRITE};
 
 /// How often a sleeping caller looks whether it should stop.
 const LONGEST_NAP: Duration = Duration::from_millis(50);
 
-/// tokio's timers count whole milliseconds, so a task thinks for less than this on another thread.
+/// A task that thinks for less than this needs a [`Sleeper`].
 const SHORT_THOUGHT: Duration = Duration::from_millis(10);
 
 pub struct Running {
@@ -158,10 +159,11 @@ impl Running {
 
     /// Does one operation after another.
     async fn call(self: Arc<Self>) -> Result<()> {
+        let sleeper = self.sleeper()?;
         let mut next = self.state().take_turn(Instant::now());
         while let Some(Turn { operation, not_before, then_syncs }) = next {
             if let Some(time) = not_before {
-                let now = Box::pin(self.wait_for_turn(time)).await;
+                let now = Box::pin(self.wait_for_turn(time, sleeper.as_ref())).await;
                 let mut state = self.state();
                 if state.schedule.is_too_late(now) {
                     break;
@@ -210,15 +212,21 @@ impl Running {
         Ok(ended)
     }
 
+    fn sleeper(self: &Arc<Self>) -> Result<Option<Sleeper>> {
+        let (job, this) = (&self.instance.job, self.clone());
+        let thinks_briefly = !job.thinktime.is_zero() && job.thinktime < SHORT_THOUGHT;
+        let start = || Sleeper::start(move |time| this.block_until(time));
+        (thinks_briefly && job.callers() != Callers::Threads).then(start).transpose()
+    }
+
     /// Returns the time at which it woke, which is early if the job's time is up.
-    async fn wait_for_turn(self: &Arc<Self>, time: Instant) -> Instant {
+    async fn wait_for_turn(&self, time: Instant, sleeper: Option<&Sleeper>) -> Instant {
         let (job, deadline) = (&self.instance.job, self.state().schedule.deadline);
         let time = deadline.map_or(time, |deadline| deadline.min(time));
         if job.callers() == Callers::Threads {
             self.block_until(time);
-        } else if !job.thinktime.is_zero() && job.thinktime < SHORT_THOUGHT {
-            let this = self.clone();
-            drop(self.placement.runtime.spawn_blocking(move || this.block_until(time)).await);
+        } else if let Some(sleeper) = sleeper {
+            sleeper.sleep_until(time).await;
         } else {
             self.nap_until(time).await;
         }

@@ -2,6 +2,8 @@
 
 use std::sync::{Mutex, PoisonError};
 
+use anyhow::{Context, Result};
+
 /// The number of different blocks of one size.
 const OFFSETS: u64 = 1 << 20;
 
@@ -15,16 +17,18 @@ pub struct Contents(&'static [u8]);
 
 impl Contents {
     /// A block's contents do not depend on `largest_block`.
-    pub fn new(largest_block: u64) -> Self {
+    pub fn new(largest_block: u64) -> Result<Self> {
         static RANDOM: Mutex<&[u8]> = Mutex::new(&[]);
         let mut random = RANDOM.lock().unwrap_or_else(PoisonError::into_inner);
-        let needed = (OFFSETS + largest_block) as usize;
+        let needed = (OFFSETS + largest_block).next_multiple_of(8) as usize;
         if random.len() < needed {
-            let mut longer = vec![0; needed.next_multiple_of(8)];
+            let mut longer = Vec::new();
+            longer.try_reserve_exact(needed).context("no memory for the blocks' contents")?;
+            longer.resize(needed, 0);
             fastrand::Rng::with_seed(0).fill(&mut longer);
             *random = longer.leak();
         }
-        Self(*random)
+        Ok(Self(*random))
     }
 
     pub fn of(self, file: usize, block: u64, size: u64) -> &'static [u8] {

@@ -8,6 +8,7 @@ pub mod meter;
 mod offsets;
 mod pattern;
 mod schedule;
+mod sleeper;
 mod stage;
 
 use std::collections::BTreeMap;

@@ -46,7 +46,8 @@ impl RunningStage {
                     .worker_threads(u64::from(cpus.count()).min(instance.job.depth()) as usize)
                     .on_thread_start(move || sched_setaffinity(None, &cpus).unwrap_or_default())
                     .enable_time()
-                    .build()?;
+                    .build()
+                    .context("cannot start the callers' threads")?;
                 placement.runtime = own.handle().clone();
                 runtimes.push(own);
             }
