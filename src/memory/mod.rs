@@ -21,7 +21,7 @@ pub(crate) use self::hit_counts::HitCounts;
 pub(crate) use self::hit_index::HitIndex;
 use self::hit_index::is_pinned;
 pub(crate) use self::ledger::{Charge, Ledger};
-pub(crate) use self::values::{ValueList, Values};
+pub(crate) use self::values::{Encoder, Rest, ValueList, Values};
 use crate::arena::Arena;
 use crate::{BlockId, Error, MemoryMode, Result};
 

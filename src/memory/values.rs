@@ -4,15 +4,27 @@ use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use bytes::Bytes;
+
 use crate::Result;
 use crate::offload::{drop_off_shard, off_shard};
 
 pub(crate) trait ValueList: Any + Send + Sync {
     fn type_name(&self) -> &'static str;
 
-    /// Serializes the values from index `first` on, until there are `enough` bytes. Gives the index
-    /// to go on from, if any are left.
-    fn serialize(&self, first: usize, enough: usize) -> Result<(Vec<u8>, Option<usize>)>;
+    fn encoder(self: Arc<Self>) -> Box<dyn Encoder>;
+}
+
+/// One pass that turns a list into bytes.
+pub(crate) trait Encoder: Send {
+    /// Serializes the next values, until there are `enough` bytes.
+    fn encode(self: Box<Self>, enough: usize) -> Result<(Vec<u8>, Rest)>;
+}
+
+pub(crate) enum Rest {
+    More(Box<dyn Encoder>),
+    /// No values are left, and this is the shape to keep with their bytes.
+    Done(Bytes),
 }
 
 pub(crate) struct Values {
@@ -32,10 +44,14 @@ impl Values {
         self.list.clone().expect("the list is there until the drop")
     }
 
-    /// See [`ValueList::serialize`].
-    pub async fn serialize(&self, first: usize, enough: usize) -> Result<(Vec<u8>, Option<usize>)> {
-        let list = self.list();
-        let outcome = off_shard(move || list.serialize(first, enough)).await.flatten();
+    /// Serializes about `enough` bytes, going on from where `encoder` stopped or else from the start.
+    pub async fn serialize(
+        &self,
+        encoder: Option<Box<dyn Encoder>>,
+        enough: usize,
+    ) -> Result<(Vec<u8>, Rest)> {
+        let encoder = encoder.unwrap_or_else(|| self.list().encoder());
+        let outcome = off_shard(move || encoder.encode(enough)).await.flatten();
         outcome.inspect_err(|_| self.unspillable.store(true, Ordering::Relaxed))
     }
 

@@ -10,6 +10,7 @@ use bytes::Bytes;
 
 use super::pieces::{Pieces, Trailer};
 use super::serializer::{Decoded, Decoder, encode};
+use super::shape::Recorder;
 use super::unroll::Unroll;
 use super::values::TypedList;
 use super::{HeapSize, Postcard, Serializer, SharedValues};
@@ -63,10 +64,12 @@ impl<T: HeapSize + Send + Sync + 'static, S: Serializer<T>> Broadcast<T, S> {
     /// Stores `value` as pieces of 4 MiB, and returns how many. The id must be unused, unless
     /// this completes a store of the same value that was cut short.
     pub async fn store(&self, value: &T) -> Result<u32> {
-        let (name, mut bytes) = (self.pieces.name("")?, Vec::new());
-        encode::<T>(&*self.serializer, &mut std::iter::once(value), &mut bytes, usize::MAX)
+        let (name, mut bytes, mut recorder) = (self.pieces.name("")?, Vec::new(), Recorder::default());
+        let values = &mut std::iter::once(value);
+        let shape = encode::<T>(&*self.serializer, values, &mut bytes, &mut recorder, usize::MAX)
+            .and_then(|_| recorder.finish())
             .map_err(|error| error.during("put", &name))?;
-        self.pieces.store(&bytes).await
+        self.pieces.store(bytes, &shape).await
     }
 
     /// The value. It is reassembled once however many ask, and stays in memory until it is evicted
@@ -99,9 +102,9 @@ impl<T: HeapSize + Send + Sync + 'static, S: Serializer<T>> Broadcast<T, S> {
         if let Some(values) = store.get_values::<T>(&name).await? {
             return done((values, None));
         }
-        let (trailer, bytes) = self.pieces.join().await?;
+        let (trailer, bytes, shape) = self.pieces.join().await?;
         let serializer = self.serializer.clone();
-        let value = off_shard(move || decode(&*serializer, bytes)).await.flatten();
+        let value = off_shard(move || decode(&*serializer, bytes, &shape)).await.flatten();
         let value = value.map_err(|error| error.during("get", &name))?;
         let size = size_of::<T>() + value.heap_size();
         let list =
@@ -151,8 +154,8 @@ impl<T, S> Broadcast<T, S> {
     }
 }
 
-fn decode<T>(serializer: &impl Serializer<T>, bytes: Vec<u8>) -> Result<T> {
-    let mut decoder = Decoder::of_whole(bytes.into());
+fn decode<T>(serializer: &impl Serializer<T>, bytes: Bytes, shape: &[u8]) -> Result<T> {
+    let mut decoder = Decoder::of_whole(bytes, shape)?;
     match (decoder.next(serializer)?, decoder.next(serializer)) {
         (Decoded::Value(value), Ok(Decoded::End)) => Ok(value),
         _ => {

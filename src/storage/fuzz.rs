@@ -7,6 +7,7 @@ use bytes::{BufMut, Bytes};
 use crc_fast::crc32_iscsi as crc32c;
 
 use super::serializer::{Decoded, Decoder, encode};
+use super::shape::Recorder;
 use super::{Postcard, Serializer};
 use crate::blocking::wait;
 use crate::fuzzing::{Target, take, take_counted};
@@ -39,20 +40,24 @@ fn broadcast(mut input: &[u8]) {
         Ok(value) => {
             let first = wait(broadcast.piece(0)).unwrap();
             let payload = &first[..first.len() - 32];
-            assert!(kept.contains(&first.to_vec()) && payload.ends_with(value.as_bytes()));
-            assert!(first.starts_with(&piece_of(payload)));
+            assert!(kept.contains(&first.to_vec()));
+            assert_eq!(postcard::from_bytes::<&str>(payload), Ok(value.as_str()));
+            assert!(MAGICS.iter().any(|magic| first.starts_with(&piece_of(payload, magic))));
         }
         Err(error) => {
-            use ErrorKind::{Corrupt, Missing, Serialization};
-            assert!(matches!(error.kind(), Corrupt | Missing | Serialization), "{error}");
+            use ErrorKind::{Corrupt, Missing, Serialization, Unsupported, WrongType};
+            let kinds = [Corrupt, Missing, Serialization, Unsupported, WrongType];
+            assert!(kinds.contains(&error.kind()), "{error}");
         }
     }
     wait(broadcast.destroy()).unwrap();
 }
 
+const MAGICS: [&[u8]; 2] = [b"BYb1", b"BYb2"];
+
 /// The only piece of broadcast 1, without its own checksum.
-fn piece_of(payload: &[u8]) -> Vec<u8> {
-    let mut piece = [payload, b"BYb1"].concat();
+fn piece_of(payload: &[u8], magic: &[u8]) -> Vec<u8> {
+    let mut piece = [payload, magic].concat();
     piece.put_u64_le(1);
     piece.put_u32_le(0);
     piece.put_u64_le(payload.len() as u64);
@@ -61,8 +66,10 @@ fn piece_of(payload: &[u8]) -> Vec<u8> {
 }
 
 fn broadcast_seeds() -> Vec<Vec<u8>> {
-    let piece = piece_of(b"\x05hello");
-    vec![[&[piece.len() as u8], &piece[..]].concat().repeat(2)]
+    let (bytes, shape) = encoded(&["hello".to_owned()]);
+    let shaped = [&bytes, &shape[..], &(shape.len() as u32).to_le_bytes()].concat();
+    let pieces = [piece_of(&bytes, MAGICS[0]), piece_of(&shaped, MAGICS[1])];
+    pieces.map(|piece| [&[piece.len() as u8], &piece[..]].concat().repeat(2)).into()
 }
 
 /// The input is a block's metadata and bytes. If it opens, its partitions are the start of them.
@@ -90,14 +97,16 @@ fn map_output_seeds() -> Vec<Vec<u8>> {
 
 type Row = (u64, String, Option<Vec<i32>>, BTreeMap<u8, Vec<String>>);
 
-/// Wherever the chunks end, the decoder gives what one pass over all the bytes does.
+/// The input is a shape and bytes. Wherever the chunks end, the decoder gives what one pass over all
+/// the bytes does, or with a shape the start of that.
 fn values(mut input: &[u8]) {
-    let [chunk_len] = take(&mut input);
+    let ([chunk_len], shape) = (take(&mut input), take_counted(&mut input));
+    let Ok(mut decoder) = Decoder::new(shape) else { return };
     let (mut rest, mut expected) = (input, Vec::<Row>::new());
     while let Ok(Some(row)) = Postcard.deserialize(&mut rest) {
         expected.push(row);
     }
-    let (mut chunks, mut decoder) = (input.chunks(chunk_len.max(1).into()), Decoder::default());
+    let mut chunks = input.chunks(chunk_len.max(1).into());
     let mut rows = Vec::<Row>::new();
     let is_whole = loop {
         match decoder.next(&Postcard) {
@@ -106,12 +115,24 @@ fn values(mut input: &[u8]) {
             end => break end.is_ok(),
         }
     };
+    if !shape.is_empty() && !is_whole {
+        return assert!(expected.starts_with(&rows));
+    }
     assert_eq!((rows, is_whole), (expected, rest.is_empty()));
 }
 
 fn value_seeds() -> Vec<Vec<u8>> {
     let full: Row = (1 << 40, "é".into(), Some(vec![-1, 300]), [(1, vec!["ab".into()])].into());
-    let mut bytes = vec![3];
-    encode::<Row>(&Postcard, &mut [full, Row::default()].iter(), &mut bytes, usize::MAX).unwrap();
-    vec![bytes]
+    let (bytes, shape) = encoded(&[full, Row::default()]);
+    [&[], &shape[..]].map(|shape| [&[3, shape.len() as u8], shape, &bytes].concat()).into()
+}
+
+/// The bytes and the shape.
+fn encoded<T>(values: &[T]) -> (Vec<u8>, Bytes)
+where
+    Postcard: Serializer<T>,
+{
+    let (mut bytes, mut recorder) = (Vec::new(), Recorder::default());
+    encode::<T>(&Postcard, &mut values.iter(), &mut bytes, &mut recorder, usize::MAX).unwrap();
+    (bytes, recorder.finish().unwrap())
 }

@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::serialized::{unroll_bytes, write_values};
+use super::shape::Recorder;
 use super::unroll::{Unroll, check_thread};
 use super::values::unroll_values;
 use super::{HeapSize, PartiallyUnrolled, Postcard, PutOutcome, SerializedValues, Serializer};
@@ -73,7 +74,7 @@ impl Engine {
         let unstored = |form| Ok(PutOutcome::NoRoom(Unstored(Box::new(form))));
 
         if !self.cluster().settings().starts_in_memory(level) {
-            write_values(values, &serializer, &mut writer).await?;
+            write_values(values, &serializer, Recorder::default(), &mut writer).await?;
         } else if serialized.is_some() {
             match unroll_bytes(unroll, values, serializer).await? {
                 PutOutcome::NoRoom(rest) if level.uses_disk() => rest.finish(&mut writer).await?,
@@ -84,7 +85,7 @@ impl Engine {
             let serializer = Arc::new(serializer);
             match unroll_values(unroll, values, Some(serializer.clone())).await? {
                 PutOutcome::NoRoom(rest) if level.uses_disk() => {
-                    write_values(rest, &*serializer, &mut writer).await?;
+                    write_values(rest, &*serializer, Recorder::default(), &mut writer).await?;
                 }
                 PutOutcome::NoRoom(rest) => return unstored(Form::Values(rest)),
                 done => return Ok(PutOutcome::of_commit(done.is_stored())),

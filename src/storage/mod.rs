@@ -21,6 +21,7 @@ mod memory_store;
 mod pieces;
 mod serialized;
 mod serializer;
+mod shape;
 mod shuffle;
 mod size;
 mod tasks;

@@ -11,8 +11,9 @@ const PIECE_BYTES: usize = 4 << 20;
 const TRAILER_BYTES: usize = 32;
 const PAYLOAD_BYTES: usize = PIECE_BYTES - TRAILER_BYTES;
 
-/// Starts a trailer. The digit is the layout's version.
+/// Starts a trailer, and says whether the value is followed by its shape and that shape's length.
 const MAGIC: u32 = u32::from_le_bytes(*b"BYb1");
+const SHAPED_MAGIC: u32 = u32::from_le_bytes(*b"BYb2");
 
 /// Pieces stored or read at once.
 const DEPTH: usize = 4;
@@ -30,13 +31,21 @@ pub(super) struct Trailer {
     index: u32,
     /// The length and checksum of the whole value, which keep two values' pieces from mixing.
     whole: (u64, u32),
+    has_shape: bool,
 }
 
 impl Pieces {
-    /// Stores a serialized value, and returns the number of pieces.
-    pub async fn store(&self, bytes: &[u8]) -> Result<u32> {
-        let whole = (bytes.len() as u64, crc32c(bytes));
-        let first = Trailer { broadcast: self.id, index: 0, whole };
+    /// Stores a serialized value, and returns the number of pieces. The shape goes into their bytes,
+    /// since only those reach another engine.
+    pub async fn store(&self, mut bytes: Vec<u8>, shape: &[u8]) -> Result<u32> {
+        let has_shape = !shape.is_empty();
+        if has_shape {
+            bytes.reserve_exact(shape.len() + size_of::<u32>());
+            bytes.put_slice(shape);
+            bytes.put_u32_le(shape.len() as u32);
+        }
+        let whole = (bytes.len() as u64, crc32c(&bytes));
+        let first = Trailer { broadcast: self.id, index: 0, whole, has_shape };
         let put = |index: u32| {
             let (trailer, rest) =
                 (Trailer { index, ..first }, &bytes[index as usize * PAYLOAD_BYTES..]);
@@ -94,8 +103,8 @@ impl Pieces {
         Ok((Trailer::open(&piece).map_err(|error| error.during("get", &name))?, piece))
     }
 
-    /// The first piece's trailer, and the whole serialized value.
-    pub async fn join(&self) -> Result<(Trailer, Vec<u8>)> {
+    /// The first piece's trailer, the whole serialized value, and its shape.
+    pub async fn join(&self) -> Result<(Trailer, Bytes, Bytes)> {
         let (first, piece) = self.read(0).await?;
         let others = stream::iter(1..first.count()).map(|index| self.read(index)).buffered(DEPTH);
         let mut pieces = std::pin::pin!(stream::iter([Ok((first, piece))]).chain(others));
@@ -103,12 +112,21 @@ impl Pieces {
         while let Some((_, piece)) = pieces.try_next().await? {
             bytes.extend_from_slice(&piece[..piece.len() - TRAILER_BYTES]);
         }
+        let corrupt = |why| Err(Error::new(ErrorKind::Corrupt, why).during("get", &self.name("")?));
         if (bytes.len() as u64, crc32c(&bytes)) != first.whole {
-            let error = Error::new(ErrorKind::Corrupt, "its pieces are of different values");
-            return Err(error.during("get", &self.name("")?));
+            return corrupt("its pieces are of different values");
         }
-        Ok((first, bytes))
+        let mut bytes = Bytes::from(bytes);
+        match if first.has_shape { split_off_shape(&mut bytes) } else { Some(Bytes::new()) } {
+            Some(shape) => Ok((first, bytes, shape)),
+            None => corrupt("its pieces are too short for its shape"),
+        }
     }
+}
+
+fn split_off_shape(bytes: &mut Bytes) -> Option<Bytes> {
+    let length = bytes.split_off(bytes.len().checked_sub(size_of::<u32>())?).get_u32_le();
+    Some(bytes.split_off(bytes.len().checked_sub(length as usize)?))
 }
 
 impl Trailer {
@@ -119,7 +137,7 @@ impl Trailer {
     fn seal(self, payload: &[u8]) -> Bytes {
         let mut piece = Vec::with_capacity(payload.len() + TRAILER_BYTES);
         piece.put_slice(payload);
-        piece.put_u32_le(MAGIC);
+        piece.put_u32_le(if self.has_shape { SHAPED_MAGIC } else { MAGIC });
         piece.put_u64_le(self.broadcast);
         piece.put_u32_le(self.index);
         piece.put_u64_le(self.whole.0);
@@ -133,10 +151,10 @@ impl Trailer {
             let mut fields = &piece[piece.len().checked_sub(TRAILER_BYTES)?..];
             let (magic, broadcast, index) =
                 (fields.get_u32_le(), fields.get_u64_le(), fields.get_u32_le());
-            let trailer =
-                Self { broadcast, index, whole: (fields.get_u64_le(), fields.get_u32_le()) };
+            let whole = (fields.get_u64_le(), fields.get_u32_le());
+            let trailer = Self { broadcast, index, whole, has_shape: magic == SHAPED_MAGIC };
             let is_intact =
-                magic == MAGIC && fields.get_u32_le() == crc32c(&piece[..piece.len() - 4]);
+                matches!(magic, MAGIC | SHAPED_MAGIC) && fields.get_u32_le() == crc32c(&piece[..piece.len() - 4]);
             (is_intact && index < trailer.count()).then_some(trailer)
         };
         parse().ok_or_else(|| Error::new(ErrorKind::Corrupt, "the piece fails its checksum"))

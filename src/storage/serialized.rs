@@ -6,6 +6,7 @@ use std::{fmt, io, mem};
 use bytes::Bytes;
 
 use super::serializer::{Decoded, Decoder, encode};
+use super::shape::Recorder;
 use super::unroll::{Unroll, check_thread};
 use super::{Postcard, PutOutcome, Serializer};
 use crate::memory::Payload;
@@ -86,6 +87,7 @@ pub struct PartiallySerialized<'t, I, S = Postcard> {
     staged: Vec<u8>,
     rest: Option<I>,
     serializer: S,
+    recorder: Recorder,
 }
 
 pub(super) async fn unroll_bytes<'t, I: Iterator, S: Serializer<I::Item>>(
@@ -95,15 +97,20 @@ pub(super) async fn unroll_bytes<'t, I: Iterator, S: Serializer<I::Item>>(
 ) -> Result<PutOutcome<PartiallySerialized<'t, I, S>>> {
     let (id, stage) = (unroll.id().clone(), STAGE_BYTES.min(unroll.budget() / STAGE_FRACTION));
     let (mut sink, mut staged) = (ByteSink::new(unroll), Vec::new());
+    let mut recorder = Recorder::default();
     let more = loop {
         // The slack keeps the value that crosses the mark from doubling the buffer.
         staged.reserve_exact(stage + stage / 16);
-        let more = encode::<I::Item>(&serializer, &mut rest, &mut staged, stage)
+        let more = encode::<I::Item>(&serializer, &mut rest, &mut staged, &mut recorder, stage)
             .map_err(|error| error.during("put", &id))?;
         let total = sink.len + staged.len();
         let granted = match more {
             true => sink.unroll.reserve_ahead(total).await?,
-            false => sink.unroll.reserve_exactly(total).await?,
+            false => {
+                let shape = recorder.finish().map_err(|error| error.during("put", &id))?;
+                sink.unroll.set_shape(shape);
+                sink.unroll.reserve_exactly(total).await?
+            }
         };
         if !granted {
             break more;
@@ -119,22 +126,26 @@ pub(super) async fn unroll_bytes<'t, I: Iterator, S: Serializer<I::Item>>(
         Payload::Values(_) => unreachable!("a sink holds bytes"),
     };
     let (held, rest) = (Some((chunks, sink.unroll)), more.then_some(rest));
-    Ok(PutOutcome::NoRoom(PartiallySerialized { id, held, staged, rest, serializer }))
+    Ok(PutOutcome::NoRoom(PartiallySerialized { id, held, staged, rest, serializer, recorder }))
 }
 
-/// Serializes all of `values` into `writer`.
+/// Serializes all of `values` into `writer`, after those that `recorder` has seen, and gives the block
+/// their shape.
 pub(super) async fn write_values<T>(
     mut values: impl Iterator<Item = T>,
     serializer: &(impl Serializer<T> + ?Sized),
+    mut recorder: Recorder,
     writer: &mut BlockWriter,
 ) -> Result<()> {
     let (mut staged, mut more) = (Vec::new(), true);
     while more {
         staged.clear();
-        more = encode::<T>(serializer, &mut values, &mut staged, STAGE_BYTES)
+        more = encode::<T>(serializer, &mut values, &mut staged, &mut recorder, STAGE_BYTES)
             .map_err(|error| writer.abandon(error))?;
         writer.write_all(&staged).await?;
     }
+    let shape = recorder.finish().map_err(|error| writer.abandon(error))?;
+    writer.set_shape(shape);
     Ok(())
 }
 
@@ -142,16 +153,20 @@ impl<'t, I: Iterator, S: Serializer<I::Item>> PartiallySerialized<'t, I, S> {
     /// Writes the whole block to `writer`, for the caller to commit. No value is serialized twice.
     pub async fn finish(mut self, writer: &mut BlockWriter) -> Result<()> {
         check_thread()?;
+        let is_whole_block = writer.size() == 0;
         while let Some(chunk) = self.next_serialized() {
             writer.write_all(&chunk).await?;
         }
-        match self.rest {
-            Some(rest) => write_values(rest, &self.serializer, writer).await,
-            None => Ok(()),
+        let rest = self.rest.into_iter().flatten();
+        write_values(rest, &self.serializer, self.recorder, writer).await?;
+        if !is_whole_block {
+            // The shape says nothing of the bytes that came before.
+            writer.set_shape(Bytes::new());
         }
+        Ok(())
     }
 
-    /// Writes the whole block to any blocking writer.
+    /// Writes the whole block's bytes to any blocking writer, without their shape.
     pub fn finish_writing_to(mut self, mut writer: impl io::Write) -> Result<()> {
         let id = self.id.clone();
         let mut write =
@@ -161,7 +176,8 @@ impl<'t, I: Iterator, S: Serializer<I::Item>> PartiallySerialized<'t, I, S> {
                 write(&chunk)?;
             }
             while let Some(rest) = &mut self.rest {
-                if !encode::<I::Item>(&self.serializer, rest, &mut self.staged, STAGE_BYTES)? {
+                let (staged, recorder) = (&mut self.staged, &mut self.recorder);
+                if !encode::<I::Item>(&self.serializer, rest, staged, recorder, STAGE_BYTES)? {
                     self.rest = None;
                 }
                 write(&self.staged)?;

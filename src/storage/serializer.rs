@@ -4,10 +4,11 @@ use bytes::{Buf, Bytes};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::shape::{Checker, Mismatch, Recorder};
 use crate::{BoxError, Error, ErrorKind, Result};
 
 /// A codec for values of one type. A block is their encodings end to end, so each must show where it
-/// ends, and take at least one byte.
+/// ends, and take at least one byte. Only [`Postcard`] records and checks the values' shape.
 ///
 /// ```
 /// # use blockyard::{Config, Engine, StorageLevel};
@@ -41,10 +42,35 @@ pub trait Serializer<T>: Send + Sync + 'static {
     /// Reads one value from the front of `input`, and moves `input` past it. `None` means that
     /// `input` ends before the value does; it will be asked again with more.
     fn deserialize(&self, input: &mut &[u8]) -> Result<Option<T>, BoxError>;
+
+    // Other crates cannot name these two methods' last arguments, and so cannot override them.
+    #[doc(hidden)]
+    #[inline]
+    fn serialize_recorded(
+        &self,
+        value: &T,
+        out: &mut Vec<u8>,
+        _: &mut Recorder,
+    ) -> Result<(), BoxError> {
+        self.serialize(value, out)
+    }
+
+    #[doc(hidden)]
+    #[inline]
+    fn deserialize_checked(
+        &self,
+        input: &mut &[u8],
+        _: &mut Checker,
+    ) -> Result<Option<T>, BoxError> {
+        self.deserialize(input)
+    }
 }
 
 /// The default serializer: serde, in [postcard](https://docs.rs/postcard)'s stable wire format.
-/// That names no types or fields, so bytes must be read as the type that wrote them.
+///
+/// A block keeps the shape of its values beside their bytes: primitives, structure, and the names and
+/// order of fields and variants, but not the names of types. Reading a value as another shape is a
+/// [`WrongType`](ErrorKind::WrongType) error that says what differs.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Postcard;
 
@@ -65,10 +91,29 @@ impl<T: Serialize + DeserializeOwned> Serializer<T> for Postcard {
             Err(error) => Err(error.into()),
         }
     }
+
+    #[inline]
+    fn serialize_recorded(
+        &self,
+        value: &T,
+        out: &mut Vec<u8>,
+        recorder: &mut Recorder,
+    ) -> Result<(), BoxError> {
+        recorder.serialize(value, out)
+    }
+
+    #[inline]
+    fn deserialize_checked(
+        &self,
+        input: &mut &[u8],
+        checker: &mut Checker,
+    ) -> Result<Option<T>, BoxError> {
+        checker.deserialize(input)
+    }
 }
 
 /// postcard's own ways to append to a `Vec` copy byte by byte, or take it by value.
-struct Append<'a>(&'a mut Vec<u8>);
+pub(super) struct Append<'a>(pub &'a mut Vec<u8>);
 
 impl postcard::ser_flavors::Flavor for Append<'_> {
     type Output = ();
@@ -96,12 +141,13 @@ pub(super) fn encode<T>(
     serializer: &(impl Serializer<T> + ?Sized),
     values: &mut impl Iterator<Item = impl std::borrow::Borrow<T>>,
     out: &mut Vec<u8>,
+    recorder: &mut Recorder,
     enough: usize,
 ) -> Result<bool> {
     for value in values {
         let before = out.len();
         serializer
-            .serialize(value.borrow(), out)
+            .serialize_recorded(value.borrow(), out, recorder)
             .map_err(|cause| failure::<T>("serialize", cause))?;
         if out.len() <= before {
             return Err(failure::<T>(
@@ -125,6 +171,7 @@ pub(super) struct Decoder {
     /// Waiting until the bytes have doubled keeps a huge value from being parsed over and over.
     retry_at: usize,
     ended: bool,
+    checker: Option<Checker>,
 }
 
 pub(super) enum Decoded<T> {
@@ -135,8 +182,13 @@ pub(super) enum Decoded<T> {
 }
 
 impl Decoder {
-    pub fn of_whole(bytes: Bytes) -> Self {
-        Self { current: bytes, ended: true, ..Self::default() }
+    /// Values are checked against `shape`, unless it is empty.
+    pub fn new(shape: &[u8]) -> Result<Self> {
+        Ok(Self { checker: Checker::new(shape)?, ..Self::default() })
+    }
+
+    pub fn of_whole(bytes: Bytes, shape: &[u8]) -> Result<Self> {
+        Ok(Self { current: bytes, ended: true, ..Self::new(shape)? })
     }
 
     /// Any error ends the values.
@@ -146,7 +198,13 @@ impl Decoder {
             return Ok(if self.ended { Decoded::End } else { Decoded::Hungry });
         }
         let mut input = &self.current[..];
-        let cause = match serializer.deserialize(&mut input) {
+        let outcome = match &mut self.checker {
+            // Given part of a value, the checker could not tell it from a value of another shape.
+            Some(checker) if input.len() < checker.longest() && !self.ended => Ok(None),
+            Some(checker) => serializer.deserialize_checked(&mut input, checker),
+            None => serializer.deserialize(&mut input),
+        };
+        let cause = match outcome {
             Ok(Some(value)) if input.len() < self.current.len() => {
                 self.current.advance(self.current.len() - input.len());
                 return Ok(Decoded::Value(value));
@@ -160,7 +218,7 @@ impl Decoder {
             Ok(None) => "the bytes end in the middle of it".into(),
             Err(cause) => cause,
         };
-        *self = Self::of_whole(Bytes::new());
+        *self = Self { ended: true, ..Self::default() };
         Err(failure::<T>("deserialize", cause))
     }
 
@@ -182,16 +240,18 @@ impl Decoder {
 #[cold]
 fn failure<T>(verb: &str, cause: impl Into<BoxError>) -> Error {
     let message = format!("cannot {verb} a value of type {}", std::any::type_name::<T>());
-    Error::new(ErrorKind::Serialization, message).caused_by(cause)
+    let cause = cause.into();
+    let kind = if cause.is::<Mismatch>() { ErrorKind::WrongType } else { ErrorKind::Serialization };
+    Error::new(kind, message).caused_by(cause)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn decode(bytes: &[u8], chunk_len: usize) -> Result<Vec<String>> {
+    fn decode(bytes: &[u8], shape: &[u8], chunk_len: usize) -> Result<Vec<String>> {
         let (mut chunks, mut decoder, mut values) =
-            (bytes.chunks(chunk_len), Decoder::default(), vec![]);
+            (bytes.chunks(chunk_len), Decoder::new(shape)?, vec![]);
         loop {
             match decoder.next(&Postcard)? {
                 Decoded::Value(value) => values.push(value),
@@ -204,19 +264,22 @@ mod tests {
     #[test]
     fn values_come_back_wherever_the_chunks_end() {
         let values: Vec<_> = [0, 1, 300, 2, 0, 70].map(|len| "é".repeat(len)).into();
-        let mut bytes = Vec::new();
-        assert!(!encode::<String>(&Postcard, &mut values.iter(), &mut bytes, usize::MAX).unwrap());
-        for chunk_len in 1..=bytes.len() {
-            assert_eq!(decode(&bytes, chunk_len).unwrap(), values);
-            let error = decode(&bytes[..bytes.len() - 1], chunk_len).unwrap_err();
-            assert!(error.to_string().contains("end in the middle"), "{error}");
+        let (mut bytes, mut recorder) = (Vec::new(), Recorder::default());
+        let rest = &mut values.iter();
+        assert!(!encode::<String>(&Postcard, rest, &mut bytes, &mut recorder, usize::MAX).unwrap());
+        for shape in [Bytes::new(), recorder.finish().unwrap()] {
+            for chunk_len in 1..=bytes.len() {
+                assert_eq!(decode(&bytes, &shape, chunk_len).unwrap(), values);
+                let error = decode(&bytes[..bytes.len() - 1], &shape, chunk_len).unwrap_err();
+                assert!(error.to_string().contains("end in the middle"), "{error}");
+            }
         }
     }
 
     #[test]
     fn a_value_of_no_bytes_is_refused() {
-        let error =
-            encode::<()>(&Postcard, &mut std::iter::repeat(()), &mut vec![], 1).unwrap_err();
+        let (units, recorder) = (&mut std::iter::repeat(()), &mut Recorder::default());
+        let error = encode::<()>(&Postcard, units, &mut vec![], recorder, 1).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Serialization);
     }
 }

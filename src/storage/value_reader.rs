@@ -42,7 +42,9 @@ struct Stream<S> {
 impl Engine {
     /// Reads a block as values: those that are in memory, or else its bytes through [`Postcard`].
     ///
-    /// Asking for the wrong type of values in memory is an error. Bytes do not record their type.
+    /// Values in memory must be asked for as their own type, and serialized ones as a type of the
+    /// same shape. Anything else is a [`WrongType`](crate::ErrorKind::WrongType) error, from this call
+    /// or from the first value that differs.
     pub async fn get_values<T>(&self, id: impl AsRef<str>) -> Result<Option<ValueReader<T>>>
     where
         T: Send + Sync + 'static,
@@ -62,8 +64,8 @@ impl Engine {
             return Ok(Some(ValueReader(Source::Shared(SharedValues::of(entry)?, 0))));
         }
         let Some(reader) = self.reader(&id).await? else { return Ok(None) };
-        let stream =
-            Stream { id, reader, unfed: Bytes::new(), decoder: Decoder::default(), serializer };
+        let decoder = Decoder::new(reader.shape()).map_err(|error| error.during("get", &id))?;
+        let stream = Stream { id, reader, unfed: Bytes::new(), decoder, serializer };
         Ok(Some(ValueReader(Source::Serialized(Box::new(stream)))))
     }
 }

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::{fmt, vec};
 
 use super::serializer::encode;
+use super::shape::Recorder;
 use super::unroll::Unroll;
 use super::{HeapSize, PutOutcome, Serializer};
-use crate::memory::{Entry, Payload, ValueList, Values};
+use crate::memory::{Encoder, Entry, Payload, Rest, ValueList, Values};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) struct TypedList<T> {
@@ -22,12 +23,26 @@ impl<T: Send + Sync + 'static> ValueList for TypedList<T> {
         type_name::<T>()
     }
 
-    fn serialize(&self, first: usize, enough: usize) -> Result<(Vec<u8>, Option<usize>)> {
-        let serializer =
-            self.serializer.as_deref().ok_or_else(|| wrong_type(Some(self), "bytes"))?;
-        let (mut rest, mut bytes) = (self.values[first..].iter(), Vec::new());
-        encode::<T>(serializer, &mut rest, &mut bytes, enough)?;
-        Ok((bytes, (rest.len() > 0).then(|| self.values.len() - rest.len())))
+    fn encoder(self: Arc<Self>) -> Box<dyn Encoder> {
+        Box::new(ListEncoder { list: self, next: 0, recorder: Recorder::default() })
+    }
+}
+
+struct ListEncoder<T> {
+    list: Arc<TypedList<T>>,
+    next: usize,
+    recorder: Recorder,
+}
+
+impl<T: Send + Sync + 'static> Encoder for ListEncoder<T> {
+    fn encode(mut self: Box<Self>, enough: usize) -> Result<(Vec<u8>, Rest)> {
+        let list = &*self.list;
+        let serializer = list.serializer.as_deref().ok_or_else(|| wrong_type(Some(list), "bytes"))?;
+        let (mut rest, mut bytes) = (list.values[self.next..].iter(), Vec::new());
+        encode::<T>(serializer, &mut rest, &mut bytes, &mut self.recorder, enough)?;
+        self.next = list.values.len() - rest.len();
+        let rest = if rest.len() > 0 { Rest::More(self) } else { Rest::Done(self.recorder.finish()?) };
+        Ok((bytes, rest))
     }
 }
 
