@@ -3,6 +3,8 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use super::Task;
 use crate::arena::{PAGE, Pieces};
 use crate::memory::{Charge, Contents, Demand, Payload, Reservation};
@@ -24,8 +26,8 @@ pub(super) struct Unroll<'t> {
     mode: MemoryMode,
     /// The payload bytes that have been granted.
     pub granted: usize,
-    /// Whether the entry's own overhead has been.
-    has_overhead: bool,
+    /// How much of the entry's own overhead has been.
+    overhead: usize,
     pub pieces: Pieces,
     _task: PhantomData<&'t Task>,
 }
@@ -73,7 +75,7 @@ impl<'t> Unroll<'t> {
             put: Put { target, options, when_present: WhenPresent::Keep },
             mode,
             granted: 0,
-            has_overhead: false,
+            overhead: 0,
             pieces: Pieces::new(),
             _task: PhantomData,
         }))
@@ -89,6 +91,11 @@ impl<'t> Unroll<'t> {
 
     pub fn budget(&self) -> usize {
         self.grant.engine.memory_budget() as usize
+    }
+
+    /// The shape is part of the entry's overhead, so [`Self::reserve_exactly`] must follow.
+    pub fn set_shape(&mut self, shape: Bytes) {
+        self.put.options = self.put.options.clone().shape(shape);
     }
 
     /// Grows to at least `total` bytes, and by half again if there is room. `false` if there is not
@@ -115,7 +122,7 @@ impl<'t> Unroll<'t> {
 
     /// Grows to the block's final size.
     pub async fn reserve_exactly(&mut self, total: usize) -> Result<bool> {
-        match total <= self.granted && self.has_overhead {
+        match total <= self.granted && self.overhead == self.put.overhead() {
             true => Ok(true),
             false => self.grow(total.saturating_sub(self.granted)).await,
         }
@@ -137,7 +144,7 @@ impl<'t> Unroll<'t> {
         if bytes > self.budget() {
             return Ok(false);
         }
-        let overhead = if self.has_overhead { 0 } else { self.put.overhead() };
+        let overhead = self.put.overhead() - self.overhead;
         let (payload, overhead) = match self.mode {
             MemoryMode::OnHeap => (0, overhead + bytes),
             MemoryMode::OffHeap => (bytes, overhead),
@@ -146,7 +153,7 @@ impl<'t> Unroll<'t> {
         let Some(room) = self.reserve(demand).await? else { return Ok(false) };
         self.grant.engine.unroll_table().grow(self.grant.key, bytes, room.overhead);
         self.pieces.extend(room.pieces);
-        (self.granted, self.has_overhead) = (self.granted + bytes, true);
+        (self.granted, self.overhead) = (self.granted + bytes, self.put.overhead());
         Ok(true)
     }
 

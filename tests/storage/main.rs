@@ -5,6 +5,7 @@ mod compute;
 mod files;
 mod iterators;
 mod memory_store;
+mod shapes;
 mod shuffle;
 #[path = "../support/mod.rs"]
 mod support;

@@ -19,12 +19,12 @@ use serde::{Deserialize, Serialize};
 pub use self::check::Checker;
 pub(super) use self::check::Mismatch;
 pub use self::record::Recorder;
+use crate::limits::MAX_SHAPE_BYTES;
 use crate::{Error, ErrorKind};
 
 type Result<T, E = postcard::Error> = std::result::Result<T, E>;
 
 const VERSION: u8 = 1;
-const MAX_BYTES: usize = 16 << 10;
 
 /// A tuple's elements from this index on share a part, so that a long array has a small shape.
 const LAST_ELEMENT: u32 = 127;
@@ -124,7 +124,7 @@ impl Node {
 impl Shape {
     fn encode(&self) -> crate::Result<Bytes> {
         let encode = |shape: &Self| {
-            postcard::to_stdvec(&(VERSION, shape)).ok().filter(|bytes| bytes.len() <= MAX_BYTES)
+            postcard::to_stdvec(&(VERSION, shape)).ok().filter(|bytes| bytes.len() <= MAX_SHAPE_BYTES)
         };
         let bytes = encode(self).or_else(|| {
             let mut abridged = Self { is_abridged: true, ..self.clone() };
@@ -148,7 +148,7 @@ impl Shape {
             nodes.first().is_some_and(|root| root.parts.len() == 1)
                 && nodes.iter().flat_map(|node| &node.parts).all(|part| part.node < nodes.len())
         };
-        match postcard::take_from_bytes(&bytes[..bytes.len().min(MAX_BYTES)]) {
+        match postcard::take_from_bytes(&bytes[..bytes.len().min(MAX_SHAPE_BYTES)]) {
             Ok(((VERSION, shape), [])) if is_sound(&shape) => Ok(shape),
             _ => Err(Error::new(ErrorKind::Corrupt, "the shape of its values is malformed")),
         }
