@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::Shard;
 use super::blocks::attributes;
 use crate::disk::{Attributes, Staged};
-use crate::memory::{Charge, Entry, Label, Values, Victims};
+use crate::memory::{Charge, Entry, Label, Rest, Values, Victims};
 use crate::offload::off_shard;
 use crate::{Block, Result};
 
@@ -69,8 +69,10 @@ impl Shard {
     /// An entry's bytes, which for values means serializing them.
     pub(super) async fn bytes_of(&self, entry: Arc<Entry>) -> Result<Block> {
         let Some(values) = entry.values() else { return Ok(Block::in_memory(entry)) };
-        let (bytes, _) = Box::pin(values.serialize(0, usize::MAX)).await?;
-        Ok(Block::from_bytes(bytes.into(), entry.metadata(), entry.shape()))
+        let (bytes, Rest::Done(shape)) = Box::pin(values.serialize(None, usize::MAX)).await? else {
+            unreachable!("no buffer holds `usize::MAX` bytes");
+        };
+        Ok(Block::from_bytes(bytes.into(), entry.metadata(), &shape))
     }
 
     /// `false` if the block's serializer has failed. That is no fault of the put that needs the
@@ -101,18 +103,23 @@ impl Shard {
             return self.disk.stage_put(id, attributes, Block::in_memory(entry.clone())).await;
         };
         let packable = SERIALIZE_STEP_BYTES.max(self.cluster.settings().disk.pack_below as usize);
-        let (bytes, mut next) = values.serialize(0, packable).await?;
-        if next.is_none() {
-            return self.disk.stage_put(id, attributes, &bytes[..]).await;
+        let (bytes, mut rest) = values.serialize(None, packable).await?;
+        if let Rest::Done(shape) = &rest {
+            return self.disk.stage_put(id, Attributes { shape, ..attributes }, &bytes[..]).await;
         }
         let mut writer = self.disk.create_file(id).await?;
         writer.append(Bytes::from(bytes)).await?;
-        while let Some(first) = next {
+        let shape = loop {
             let bytes;
-            (bytes, next) = values.serialize(first, SERIALIZE_STEP_BYTES).await?;
+            (bytes, rest) = match rest {
+                Rest::More(encoder) => {
+                    values.serialize(Some(encoder), SERIALIZE_STEP_BYTES).await?
+                }
+                Rest::Done(shape) => break shape,
+            };
             writer.append(&bytes[..]).await?;
-        }
-        self.disk.stage_file(id, attributes, writer).await
+        };
+        self.disk.stage_file(id, Attributes { shape: &shape, ..attributes }, writer).await
     }
 
     /// A block that a reader has pinned meanwhile stays.

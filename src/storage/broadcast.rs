@@ -64,7 +64,8 @@ impl<T: HeapSize + Send + Sync + 'static, S: Serializer<T>> Broadcast<T, S> {
     /// Stores `value` as pieces of 4 MiB, and returns how many. The id must be unused, unless
     /// this completes a store of the same value that was cut short.
     pub async fn store(&self, value: &T) -> Result<u32> {
-        let (name, mut bytes, mut recorder) = (self.pieces.name("")?, Vec::new(), Recorder::default());
+        let (name, mut bytes, mut recorder) =
+            (self.pieces.name("")?, Vec::new(), Recorder::default());
         let values = &mut std::iter::once(value);
         let shape = encode::<T>(&*self.serializer, values, &mut bytes, &mut recorder, usize::MAX)
             .and_then(|_| recorder.finish())

@@ -153,8 +153,8 @@ impl Trailer {
                 (fields.get_u32_le(), fields.get_u64_le(), fields.get_u32_le());
             let whole = (fields.get_u64_le(), fields.get_u32_le());
             let trailer = Self { broadcast, index, whole, has_shape: magic == SHAPED_MAGIC };
-            let is_intact =
-                matches!(magic, MAGIC | SHAPED_MAGIC) && fields.get_u32_le() == crc32c(&piece[..piece.len() - 4]);
+            let is_intact = matches!(magic, MAGIC | SHAPED_MAGIC)
+                && fields.get_u32_le() == crc32c(&piece[..piece.len() - 4]);
             (is_intact && index < trailer.count()).then_some(trailer)
         };
         parse().ok_or_else(|| Error::new(ErrorKind::Corrupt, "the piece fails its checksum"))

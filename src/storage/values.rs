@@ -37,11 +37,13 @@ struct ListEncoder<T> {
 impl<T: Send + Sync + 'static> Encoder for ListEncoder<T> {
     fn encode(mut self: Box<Self>, enough: usize) -> Result<(Vec<u8>, Rest)> {
         let list = &*self.list;
-        let serializer = list.serializer.as_deref().ok_or_else(|| wrong_type(Some(list), "bytes"))?;
+        let serializer =
+            list.serializer.as_deref().ok_or_else(|| wrong_type(Some(list), "bytes"))?;
         let (mut rest, mut bytes) = (list.values[self.next..].iter(), Vec::new());
         encode::<T>(serializer, &mut rest, &mut bytes, &mut self.recorder, enough)?;
         self.next = list.values.len() - rest.len();
-        let rest = if rest.len() > 0 { Rest::More(self) } else { Rest::Done(self.recorder.finish()?) };
+        let rest =
+            if rest.len() > 0 { Rest::More(self) } else { Rest::Done(self.recorder.finish()?) };
         Ok((bytes, rest))
     }
 }

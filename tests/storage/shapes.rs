@@ -73,7 +73,10 @@ async fn values_and_their_bytes_are_checked_after_a_spill() {
             if is_serialized {
                 assert_checked(&engine, "rows", count).await;
             }
-            engine.put("flood", payload(0, 8 * MIB - 4096), StorageLevel::MemoryOnly).await.unwrap();
+            engine
+                .put("flood", payload(0, 8 * MIB - 4096), StorageLevel::MemoryOnly)
+                .await
+                .unwrap();
             assert!(!engine.status("rows").await.unwrap().unwrap().in_memory);
             assert_checked(&engine, "rows", count).await;
             engine.remove_prefix("").await.unwrap();
@@ -110,6 +113,35 @@ async fn a_broadcast_is_checked_on_another_engine() {
     }
     assert_fails(wrong.fetch().await, ErrorKind::WrongType, &["broadcast_1", "u32 was written"]);
     assert_eq!(*copy.broadcast::<Vec<u32>>(1).fetch().await.unwrap(), [1, 2, 3]);
+}
+
+/// A variant of an enum with endless variants.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+struct Code(u32);
+
+impl Serialize for Code {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_unit_variant("Code", self.0, format!("Code{:06}", self.0).leak())
+    }
+}
+
+#[tokio::test]
+async fn a_shape_near_its_limit_is_kept_and_one_beyond_it_fails_the_put() {
+    let sandbox = Sandbox::new();
+    let codes = |count| (0..count).map(|id| Row { id: 0, note: Some(Code(id)) });
+    let engine = open(sandbox.persistent()).await;
+    let put = engine.put_iterator("near", codes(1800), StorageLevel::DiskOnly).await;
+    assert!(put.unwrap().is_stored());
+    let put = engine.put_iterator("beyond", codes(1900), StorageLevel::DiskOnly).await;
+    assert_fails(put, ErrorKind::Serialization, &["beyond", "too many"]);
+    engine.stop().await.unwrap();
+
+    let engine = open(sandbox.persistent()).await;
+    assert_eq!(engine.list("").await.unwrap(), ["near"]);
+    let right = engine.get_values::<Row<Code>>("near").await.unwrap().unwrap();
+    assert!(right.into_iter().map(Result::unwrap).eq(codes(1800)));
+    let mut wrong = engine.get_values::<Row<u32>>("near").await.unwrap().unwrap();
+    assert_fails(wrong.next().await, ErrorKind::WrongType, &["enum was written"]);
 }
 
 struct Custom;

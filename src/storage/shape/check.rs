@@ -2,8 +2,8 @@
 
 use std::{fmt, mem};
 
-use postcard::de_flavors::Slice;
 use postcard::Error;
+use postcard::de_flavors::Slice;
 use serde::de::value::StrDeserializer;
 use serde::de::{self, DeserializeOwned, DeserializeSeed, Deserializer, Visitor};
 use serde::{Deserialize, Serialize};
@@ -241,7 +241,11 @@ impl<'a, 's, 'de> Value<'a, 's, 'de> {
             None => usize::deserialize(&mut reader.wire)?,
             Some(length) if node.admits_length(length) => length,
             Some(length) => {
-                return Err(reader.differ_in_length(kind, node.lengths.unwrap_or_default().1, length));
+                return Err(reader.differ_in_length(
+                    kind,
+                    node.lengths.unwrap_or_default().1,
+                    length,
+                ));
             }
         };
         let mut compound = Compound { reader, kind, node, length, taken: 0 };

@@ -124,7 +124,9 @@ impl Node {
 impl Shape {
     fn encode(&self) -> crate::Result<Bytes> {
         let encode = |shape: &Self| {
-            postcard::to_stdvec(&(VERSION, shape)).ok().filter(|bytes| bytes.len() <= MAX_SHAPE_BYTES)
+            postcard::to_stdvec(&(VERSION, shape))
+                .ok()
+                .filter(|bytes| bytes.len() <= MAX_SHAPE_BYTES)
         };
         let bytes = encode(self).or_else(|| {
             let mut abridged = Self { is_abridged: true, ..self.clone() };

@@ -43,7 +43,9 @@ impl Recorder {
     #[cold]
     fn explain(&mut self, error: postcard::Error) -> BoxError {
         match self.skipped_field.take() {
-            Some(name) => format!("it leaves out field {name:?}, so it could not be read back").into(),
+            Some(name) => {
+                format!("it leaves out field {name:?}, so it could not be read back").into()
+            }
             None => error.into(),
         }
     }
@@ -78,7 +80,8 @@ impl Recorder {
             }
             position += 1;
         }
-        node.parts.insert(position, Part { index, name: name.as_bytes().into(), kinds: 0, node: 0 });
+        node.parts
+            .insert(position, Part { index, name: name.as_bytes().into(), kinds: 0, node: 0 });
         position
     }
 
@@ -94,7 +97,9 @@ impl Recorder {
 #[inline(always)]
 fn has_name(part: &Part, name: &str) -> bool {
     part.name.len() == name.len()
-        && (name.is_empty() || part.name.as_ptr() == name.as_ptr() || *part.name == *name.as_bytes())
+        && (name.is_empty()
+            || part.name.as_ptr() == name.as_ptr()
+            || *part.name == *name.as_bytes())
 }
 
 /// Writes one value, which belongs to one part.

@@ -199,8 +199,11 @@ fn types_that_read_other_things_than_they_write_are_checked_too() {
         }
     }
     let table: HashMap<_, _> = (0..50).map(|key| (key, 7u32)).collect();
-    let values = [Aliased::C, Aliased::A, Aliased::B]
-        .map(|tag| Lopsided { data: vec![1, 200], table: table.clone(), tag });
+    let values = [Aliased::C, Aliased::A, Aliased::B].map(|tag| Lopsided {
+        data: vec![1, 200],
+        table: table.clone(),
+        tag,
+    });
     assert_round_trips(&values);
     assert_refused::<Lopsided<i32>>(&values, "was written");
 }
