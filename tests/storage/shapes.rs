@@ -60,13 +60,13 @@ async fn values_on_disk_are_checked_after_a_restart_and_a_promotion() {
 }
 
 #[tokio::test]
-async fn values_and_their_bytes_are_checked_after_a_spill() {
+async fn values_in_any_form_are_checked_after_a_spill() {
     let sandbox = Sandbox::new();
     let engine = open(sandbox.scratch().pack_below(64 << 10)).await;
     let plain = PutOptions::new(StorageLevel::MemoryAndDisk);
     let [on_heap, off_heap] = MODES.map(|mode| plain.clone().serialized(mode));
     for (options, is_serialized) in [(plain, false), (on_heap, true), (off_heap, true)] {
-        for count in [3, 200_000] {
+        for count in [1000, 200_000] {
             let put = engine.put_iterator("rows", rows(count), options.clone()).await;
             assert!(put.unwrap().is_stored());
             assert!(!engine.status("rows").await.unwrap().unwrap().on_disk);
