@@ -21,6 +21,7 @@ pub enum ErrorKind {
     /// A setting or directory is wrong. Fix the configuration; nothing was changed.
     InvalidConfig,
     /// The read is larger than [`Config::max_get_size`](crate::Config::max_get_size). Use a reader.
+    /// At the end of a stream's batches: a record was over the limit, and was skipped.
     TooLarge,
     /// The shard's queue is full. Try again, or use a call that waits.
     Busy,

@@ -12,14 +12,15 @@ use tokio::sync::{mpsc, oneshot};
 use super::context::Context;
 use super::tracker::{Ack, Allocation, Outbox};
 use super::{BlockInfo, Records};
+use crate::Result;
 use crate::engine::blocking::wait;
-use crate::{Error, ErrorKind, Result};
 
 /// The micro-batches, oldest first, as a [`Stream`]. An interval without records makes no batch.
 ///
 /// It ends once the receivers have and every batch is acknowledged. If the streams fail, its last
-/// item is the error, even while earlier batches are held. Dropping it stops the receivers, and leaves what is unacknowledged in the
-/// store for the next tracker.
+/// item is the error, even while earlier batches are held. If they skipped a record, its last item
+/// is an error too. Dropping it stops the receivers, and leaves what is unacknowledged in the store
+/// for the next tracker.
 pub struct Batches {
     link: Link,
     has_ended: bool,
@@ -136,6 +137,12 @@ impl Batch {
         self.blocks().iter().map(BlockInfo::records).sum()
     }
 
+    /// The number of records that were skipped since the batch before it, for being over
+    /// [the limit](super::Builder::max_record_bytes). It is 0 for a batch of an earlier tracker's.
+    pub fn skipped_records(&self) -> u64 {
+        self.allocation.skipped
+    }
+
     /// The size of all its blocks.
     pub fn size(&self) -> u64 {
         self.blocks().iter().map(BlockInfo::size).sum()
@@ -143,18 +150,11 @@ impl Batch {
 
     /// The records of one of its blocks, without a copy if that is in memory.
     ///
-    /// A damaged or missing block is a [`Corrupt`](ErrorKind::Corrupt) error. The other blocks can
-    /// still be read, and acknowledging the batch gives that one up.
+    /// A failed read is tried twice more. A damaged or missing block is then a
+    /// [`Corrupt`](crate::ErrorKind::Corrupt) error. The other blocks can still be read. Dropping
+    /// the batch keeps that one for another try, and acknowledging the batch destroys it.
     pub async fn read(&self, block: &BlockInfo) -> Result<Records> {
-        match self.link.context.store.get_block(&block.id).await? {
-            Some(bytes) if bytes.len() as u64 == block.size => {
-                Ok(Records::new(bytes, block.framing))
-            }
-            _ => {
-                let message = "it was removed or replaced before its batch was acknowledged";
-                Err(Error::new(ErrorKind::Corrupt, message).during("get", &block.id))
-            }
-        }
+        Ok(Records::new(self.link.context.read(block).await?, block.framing))
     }
 
     /// Frees its blocks. Once this returns `Ok` the batch never comes back, even after a crash.

@@ -35,10 +35,11 @@ pub(super) struct Settings {
     pub block_interval: Duration,
     pub restart_delay: Duration,
     pub max_block_bytes: usize,
-    pub max_record_bytes: usize,
+    pub max_record_bytes: Option<usize>,
     pub max_backlog_bytes: Option<u64>,
     pub max_rate: Option<NonZeroU64>,
     pub estimator: Option<PidRateEstimator>,
+    pub discarded_states: Vec<String>,
 }
 
 impl Builder {
@@ -48,10 +49,11 @@ impl Builder {
             block_interval: Duration::from_millis(200),
             restart_delay: Duration::from_secs(1),
             max_block_bytes: 1 << 20,
-            max_record_bytes: 1 << 20,
+            max_record_bytes: None,
             max_backlog_bytes: None,
             max_rate: None,
             estimator: None,
+            discarded_states: Vec::new(),
         };
         Self { settings, receivers: Vec::new() }
     }
@@ -82,15 +84,21 @@ impl Builder {
     }
 
     /// The size at which a block is cut early. Only a single record or push makes a larger one.
-    /// The default is 1 MiB.
+    /// The default is 1 MiB, and it is at most an eighth of a disk quota.
     pub fn max_block_bytes(mut self, bytes: usize) -> Self {
         self.settings.max_block_bytes = bytes;
         self
     }
 
-    /// The longest record that the built-in receivers accept. The default is 1 MiB.
+    /// The longest record that the built-in receivers accept. The default is 16 MiB, or less if a
+    /// disk quota leaves no room for that.
+    ///
+    /// A longer one is skipped, and the others go on arriving. [`Batch::skipped_records`] counts it,
+    /// and the batches end with a [`TooLarge`](ErrorKind::TooLarge) error.
+    ///
+    /// [`Batch::skipped_records`]: super::Batch::skipped_records
     pub fn max_record_bytes(mut self, bytes: usize) -> Self {
-        self.settings.max_record_bytes = bytes;
+        self.settings.max_record_bytes = Some(bytes);
         self
     }
 
@@ -112,6 +120,15 @@ impl Builder {
     /// between the delivery of each batch and its acknowledgement.
     pub fn backpressure(mut self, estimator: PidRateEstimator) -> Self {
         self.settings.estimator = Some(estimator);
+        self
+    }
+
+    /// Gives up a piece of the tracker's stored state, such as `stream/head`, if it cannot be read.
+    /// Otherwise the start fails, with an error that has this name.
+    ///
+    /// Every stream block in the store is then delivered, so records can come twice or out of order.
+    pub fn discard_state(mut self, name: impl Into<String>) -> Self {
+        self.settings.discarded_states.push(name.into());
         self
     }
 
@@ -155,7 +172,7 @@ impl Settings {
         within("block_interval", self.block_interval, INTERVALS)?;
         within("restart_delay", self.restart_delay, INTERVALS)?;
         within("max_block_bytes", self.max_block_bytes, 1..=MAX_PUSH_BYTES)?;
-        within("max_record_bytes", self.max_record_bytes, 1..=MAX_PUSH_BYTES)?;
+        within("max_record_bytes", self.max_record_bytes.unwrap_or(1), 1..=MAX_PUSH_BYTES)?;
         within("max_backlog_bytes", self.max_backlog_bytes.unwrap_or(1), 1..=u64::MAX)?;
         self.estimator.as_ref().map_or(Ok(()), PidRateEstimator::check)
     }

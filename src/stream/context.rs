@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::InputStats;
 use super::backlog::Backlog;
 use super::builder::Settings;
 use super::limiter::RateLimiter;
+use super::partials::Partials;
 use super::runtime::Runtime;
 use super::signal::{Signal, lock};
-use super::store::Store;
+use super::store::{Step, Store};
+use super::{BlockInfo, InputStats};
 use crate::{Error, ErrorKind, Result};
 
 /// Further tries of a failed write. The delays double, and add up to about two seconds.
@@ -20,20 +21,37 @@ const RETRIES: u32 = 8;
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(10);
 const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(1);
 
+/// Reads of something before it counts as unreadable. One bad read may be the cable's fault.
+pub(super) const READ_TRIES: u32 = 3;
+
+const DEFAULT_MAX_RECORD_BYTES: u64 = 16 << 20;
+
+/// A disk quota has room for at least this many blocks.
+const BLOCKS_PER_QUOTA: u64 = 8;
+
 pub(super) struct Context {
     pub settings: Settings,
+    pub max_record_bytes: usize,
     pub store: Arc<dyn Store>,
     pub runtime: Arc<dyn Runtime>,
     pub inputs: Vec<Input>,
     pub backlog: Backlog,
+    pub partials: Partials,
     pub next_block: AtomicU64,
+    /// Blocks that are reported and not yet acknowledged.
+    pub reported: AtomicU64,
+    /// Records that were over the limit since the last batch was made.
+    pub skipped: AtomicU64,
     /// Raised when the receivers are to end.
     pub stopping: Signal,
-    /// Raised when every task has.
-    pub finished: Signal,
+    /// Raised when the consumer can no longer be counted on to make room.
+    pub abandoned: Signal,
+    /// Raised when every task has ended, and let go of the engine.
+    pub finished: Arc<Signal>,
     /// How many there have been, and the latest.
     pub store_errors: Mutex<(u64, Option<Error>)>,
     failure: OnceLock<Error>,
+    loss: OnceLock<Error>,
 }
 
 /// One input stream. It outlives the restarts of its receiver.
@@ -49,24 +67,34 @@ pub(super) struct Unfinished(Option<Arc<Context>>);
 
 impl Context {
     pub fn new(
-        settings: Settings,
+        mut settings: Settings,
         store: Arc<dyn Store>,
         runtime: Arc<dyn Runtime>,
         streams: usize,
     ) -> Self {
         let inputs: Vec<_> = (0..streams).map(|_| Input::default()).collect();
         inputs.iter().for_each(|input| input.limiter.set_max_rate(settings.max_rate));
+        let block_bytes =
+            (settings.max_block_bytes as u64).min(store.disk_quota() / BLOCKS_PER_QUOTA);
+        settings.max_block_bytes = block_bytes as usize;
+        let record_bytes = DEFAULT_MAX_RECORD_BYTES.min(store.largest_block()) as usize;
         Self {
+            max_record_bytes: settings.max_record_bytes.unwrap_or(record_bytes),
             backlog: Backlog::new(settings.max_backlog_bytes.unwrap_or(store.memory_budget() / 2)),
             settings,
             store,
             runtime,
             inputs,
+            partials: Partials::default(),
             next_block: AtomicU64::new(0),
+            reported: AtomicU64::new(0),
+            skipped: AtomicU64::new(0),
             stopping: Signal::default(),
-            finished: Signal::default(),
+            abandoned: Signal::default(),
+            finished: Arc::default(),
             store_errors: Mutex::default(),
             failure: OnceLock::new(),
+            loss: OnceLock::new(),
         }
     }
 
@@ -82,6 +110,7 @@ impl Context {
     /// Stops without counting on the consumer to make room.
     pub fn abandon(&self) {
         self.stop();
+        self.abandoned.raise();
         self.backlog.lift_cap();
     }
 
@@ -93,13 +122,22 @@ impl Context {
         self.abandon();
     }
 
+    /// Goes on without some input. The consumer gets the first such error after the last batch.
+    pub fn lose(&self, error: Error) {
+        self.loss.get_or_init(|| error);
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.get().is_some()
+    }
+
     pub fn outcome(&self) -> Result<()> {
-        self.failure.get().cloned().map_or(Ok(()), Err)
+        self.failure.get().or(self.loss.get()).cloned().map_or(Ok(()), Err)
     }
 
     /// Why a task did not answer.
     pub fn why_stopped(&self) -> Error {
-        self.outcome().err().unwrap_or_else(cancelled)
+        self.failure.get().cloned().unwrap_or_else(cancelled)
     }
 
     pub fn note_store_error(&self, error: &Error) {
@@ -110,9 +148,32 @@ impl Context {
         }
     }
 
+    /// The bytes of a block that was stored.
+    pub async fn read(&self, block: &BlockInfo) -> Result<Bytes> {
+        match reread(|| self.store.get_block(&block.id)).await? {
+            Some(bytes) if bytes.len() as u64 == block.size => Ok(bytes),
+            _ => {
+                let message = "it was removed or replaced before its batch was acknowledged";
+                Err(Error::new(ErrorKind::Corrupt, message).during("get", &block.id))
+            }
+        }
+    }
+
     /// Repeats a write that is safe to repeat. A full disk is waited out until a stop is asked for,
     /// because acknowledgements free space.
-    pub async fn retry<F>(&self, mut write: impl FnMut() -> F) -> Result<()>
+    pub async fn retry<F>(&self, write: impl FnMut() -> F) -> Result<()>
+    where
+        F: Future<Output = Result<()>>,
+    {
+        self.retry_while(|| !self.stopping.is_raised(), write).await
+    }
+
+    /// [`retry`](Self::retry), with a full disk waited out for as long as `expects_room`.
+    pub async fn retry_while<F>(
+        &self,
+        expects_room: impl Fn() -> bool,
+        mut write: impl FnMut() -> F,
+    ) -> Result<()>
     where
         F: Future<Output = Result<()>>,
     {
@@ -120,7 +181,7 @@ impl Context {
         while let Err(error) = write().await {
             self.note_store_error(&error);
             match error.kind() {
-                ErrorKind::DiskFull if !self.stopping.is_raised() => {}
+                ErrorKind::DiskFull if expects_room() => {}
                 ErrorKind::DiskFull | ErrorKind::Io if retries < RETRIES => retries += 1,
                 _ => return Err(error),
             }
@@ -129,6 +190,16 @@ impl Context {
         }
         Ok(())
     }
+}
+
+/// Repeats a read that fails, at once: the caller's executor may have no timers.
+pub(super) async fn reread<'a, T>(read: impl Fn() -> Step<'a, T>) -> Result<T> {
+    for _ in 1..READ_TRIES {
+        if let Ok(value) = read().await {
+            return Ok(value);
+        }
+    }
+    read().await
 }
 
 /// The first few of a kind are logged, and then ever fewer, so that a peer cannot flood the log.

@@ -12,15 +12,16 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// Room that a connection keeps between records. One long line must not cost it for good.
 const KEPT_CAPACITY: usize = 4 << 10;
 
+/// The start of an unfinished record that is never forgotten, since it may hold the length.
+const HEAD_BYTES: usize = PREFIX_BYTES;
+
 #[derive(Debug)]
 pub(super) enum Frame<'a> {
     Records(Run<'a>),
-    /// A line over the limit, which is being skipped.
-    LongLine,
-    /// A length over the limit. Where the next record starts can no longer be trusted.
-    BadPrefix(usize),
-    /// A length-prefixed record that the input ended within.
-    CutOff,
+    /// A record over the limit, which is being skipped.
+    Oversized,
+    /// A record is about to end, and its forgotten middle must first be put back.
+    NeedsMiddle,
 }
 
 /// One connection's framing state. It copies only the records that span two pieces.
@@ -29,17 +30,29 @@ pub(super) struct Deframer {
     limit: usize,
     /// The start of a record whose end has not arrived.
     partial: Vec<u8>,
+    /// How many bytes are missing from `partial`, after its head.
+    forgotten: usize,
     /// The record that was last completed from `partial`.
     joined: Vec<u8>,
-    skipping: bool,
+    is_skipping_line: bool,
+    /// What is left of a length-prefixed record that is being skipped.
+    skipping_bytes: usize,
     on_first_line: bool,
 }
 
 impl Deframer {
     /// `limit` is the longest record, without its line ending or prefix.
     pub fn new(framing: Framing, limit: usize) -> Self {
-        let (partial, joined) = Default::default();
-        Self { framing, limit, partial, joined, skipping: false, on_first_line: true }
+        Self {
+            framing,
+            limit,
+            partial: Vec::new(),
+            forgotten: 0,
+            joined: Vec::new(),
+            is_skipping_line: false,
+            skipping_bytes: 0,
+            on_first_line: true,
+        }
     }
 
     /// Consumes `input` up to the end of the next frame, or all of it if that gives `None`.
@@ -52,18 +65,30 @@ impl Deframer {
         }
     }
 
-    /// What is left at a clean end of input.
-    pub fn finish(&mut self) -> Option<Frame<'_>> {
-        match self.framing {
-            _ if !self.is_within_record() => None,
-            Framing::Lines => self.next(&mut &b"\n"[..]),
-            Framing::LengthPrefixed => Some(Frame::CutOff),
-        }
+    /// The bytes that a clean end of input stands for.
+    pub fn implied_ending(&self) -> &'static [u8] {
+        if self.framing == Framing::Lines && self.is_within_record() { b"\n" } else { b"" }
+    }
+
+    /// The part of the unfinished record that can be kept elsewhere, after any that already is.
+    pub fn middle(&self) -> &[u8] {
+        self.partial.get(HEAD_BYTES..).unwrap_or_default()
+    }
+
+    pub fn forget_middle(&mut self) {
+        self.forgotten += self.middle().len();
+        self.partial = self.partial.iter().take(HEAD_BYTES).copied().collect();
+    }
+
+    /// Takes all that was forgotten of this record.
+    pub fn put_back(&mut self, middle: &[u8]) {
+        let (head, tail) = self.partial.split_at(HEAD_BYTES);
+        (self.partial, self.forgotten) = ([head, middle, tail].concat(), 0);
     }
 
     /// Gives up the start of a short record, to be fed again in one piece with what follows it.
     pub fn take_back(&mut self, buffer: &mut BytesMut) {
-        if self.partial.len() <= KEPT_CAPACITY {
+        if self.partial.len() <= KEPT_CAPACITY && self.forgotten == 0 {
             buffer.extend_from_slice(&self.partial);
             self.partial.clear();
         }
@@ -75,8 +100,8 @@ impl Deframer {
     }
 
     fn next_lines<'a, 'i: 'a>(&'a mut self, input: &mut &'i [u8]) -> Option<Frame<'a>> {
-        if self.skipping {
-            self.skipping = !take_line(input).ends_with(b"\n");
+        if self.is_skipping_line {
+            self.is_skipping_line = !take_line(input).ends_with(b"\n");
         }
         if self.partial.is_empty() && !self.on_first_line {
             let bytes;
@@ -85,11 +110,17 @@ impl Deframer {
                 return self.run(bytes, count_lines(bytes));
             }
         }
+        let before = *input;
         let piece = take_line(input);
-        let is_ended = piece.ends_with(b"\n");
-        if self.partial.len() + piece.len() > self.limit + BYTE_ORDER_MARK.len() + b"\r\n".len() {
-            (self.partial, self.skipping, self.on_first_line) = (Vec::new(), !is_ended, false);
-            return Some(Frame::LongLine);
+        let (is_ended, len) = (piece.ends_with(b"\n"), self.unfinished_len() + piece.len());
+        if len > self.limit + BYTE_ORDER_MARK.len() + b"\r\n".len() {
+            (self.partial, self.forgotten) = (Vec::new(), 0);
+            (self.is_skipping_line, self.on_first_line) = (!is_ended, false);
+            return Some(Frame::Oversized);
+        }
+        if is_ended && self.forgotten > 0 {
+            *input = before;
+            return Some(Frame::NeedsMiddle);
         }
         self.partial.extend_from_slice(piece);
         if !is_ended {
@@ -102,11 +133,13 @@ impl Deframer {
         };
         match without_cr(&line[..line.len() - 1]).len() <= self.limit {
             true => self.run(line, 1),
-            false => Some(Frame::LongLine),
+            false => Some(Frame::Oversized),
         }
     }
 
     fn next_prefixed<'a, 'i: 'a>(&'a mut self, input: &mut &'i [u8]) -> Option<Frame<'a>> {
+        let skipped = self.skipping_bytes.min(input.len());
+        (self.skipping_bytes, *input) = (self.skipping_bytes - skipped, &input[skipped..]);
         if self.partial.is_empty() {
             let (mut end, mut records) = (0, 0);
             while let Some(len) = prefixed_len(&input[end..])
@@ -122,7 +155,11 @@ impl Deframer {
         self.fill_to(PREFIX_BYTES, input);
         let len = prefixed_len(&self.partial)?;
         if len > self.limit {
-            return Some(Frame::BadPrefix(len));
+            (self.partial, self.skipping_bytes) = (Vec::new(), len);
+            return Some(Frame::Oversized);
+        }
+        if self.forgotten > 0 && self.unfinished_len() + input.len() >= PREFIX_BYTES + len {
+            return Some(Frame::NeedsMiddle);
         }
         self.fill_to(PREFIX_BYTES + len, input);
         if self.partial.len() < PREFIX_BYTES + len {
@@ -130,6 +167,10 @@ impl Deframer {
         }
         mem::swap(&mut self.partial, &mut self.joined);
         self.run(&self.joined, 1)
+    }
+
+    fn unfinished_len(&self) -> usize {
+        self.partial.len() + self.forgotten
     }
 
     fn fill_to(&mut self, len: usize, input: &mut &[u8]) {

@@ -28,23 +28,27 @@ fn framing(mut input: &[u8]) {
 }
 
 fn deframe<'a>(mut deframer: Deframer, pieces: impl Iterator<Item = &'a [u8]>) -> Seen {
-    let records_of = |frame: Frame<'_>| -> Seen {
-        let Frame::Records(run) = frame else { return vec![None] };
-        assert_eq!(run.framing.count(run.bytes).unwrap(), run.records);
-        run.framing.split(run.bytes).map(|record| Some(record.to_vec())).collect()
-    };
-    let mut seen = Seen::new();
-    for mut piece in pieces {
+    let (mut seen, mut middle) = (Seen::new(), Vec::new());
+    for (index, piece) in pieces.map(Some).chain([None]).enumerate() {
+        let mut piece = piece.unwrap_or(deframer.implied_ending());
         while let Some(frame) = deframer.next(&mut piece) {
-            let ends_connection = matches!(frame, Frame::BadPrefix(_));
-            seen.extend(records_of(frame));
-            if ends_connection {
-                return seen;
+            match frame {
+                Frame::Records(run) => {
+                    assert_eq!(run.framing.count(run.bytes).unwrap(), run.records);
+                    seen.extend(run.framing.split(run.bytes).map(|record| Some(record.to_vec())));
+                }
+                Frame::Oversized => seen.push(None),
+                Frame::NeedsMiddle => deframer.put_back(&middle),
             }
+            middle.clear();
         }
         assert!(piece.is_empty());
+        if index % 3 > 0 {
+            middle.extend_from_slice(deframer.middle());
+            deframer.forget_middle();
+        }
     }
-    seen.extend(deframer.finish().into_iter().flat_map(records_of));
+    seen.extend(deframer.is_within_record().then_some(None));
     seen
 }
 
@@ -60,10 +64,12 @@ fn lines(input: &[u8], limit: usize) -> Seen {
 
 fn prefixed(mut input: &[u8], limit: usize) -> Seen {
     let mut seen = Seen::new();
-    while !input.is_empty() && seen.last() != Some(&None) {
+    while !input.is_empty() {
         let has_prefix = input.len() >= 4;
         let len = u32::from_be_bytes(take(&mut input)) as usize;
-        seen.push(input.split_off(..len).filter(|_| has_prefix && len <= limit).map(Vec::from));
+        let record;
+        (record, input) = input.split_at(len.min(input.len()));
+        seen.push((has_prefix && record.len() == len && len <= limit).then(|| record.to_vec()));
     }
     seen
 }

@@ -37,6 +37,7 @@ mod framing;
 pub(crate) mod fuzz;
 mod generator;
 mod limiter;
+mod partials;
 mod pid;
 mod pusher;
 mod receiver;

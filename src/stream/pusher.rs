@@ -1,15 +1,19 @@
 //! Storing a generator's blocks and reporting them, while it goes on cutting.
 
+use std::cell::Cell;
 use std::pin::pin;
+use std::sync::atomic::Ordering::Relaxed;
 
+use bytes::Bytes;
 use futures_lite::future::or;
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt, future, stream};
+use tokio::sync::Notify;
 
 use super::generator::{CutBlock, Generator};
-use super::signal::{Signal, lock};
+use super::signal::{Signal, lock, until};
 use super::tracker::{Reporter, label_of};
 use super::{BlockGenerator, BlockInfo};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result, StorageLevel};
 
 /// Blocks that are being stored at once, on their several shards.
 const STORE_DEPTH: usize = 8;
@@ -21,6 +25,16 @@ const REPORT_DEPTH: usize = 64;
 pub(super) struct Pusher {
     generator: BlockGenerator,
     is_done: bool,
+}
+
+/// The blocks that are being stored, numbered in the order that they were cut.
+#[derive(Default)]
+struct Pipeline {
+    /// The first that is not yet stored for good.
+    earliest: Cell<usize>,
+    /// Whether that one has found the store full.
+    is_short_of_room: Cell<bool>,
+    changed: Notify,
 }
 
 impl Pusher {
@@ -39,6 +53,59 @@ impl Pusher {
         let failure = or(cut, push_all(generator, reporter)).await.err();
         generator.close(failure);
         self.is_done = true;
+    }
+}
+
+impl Pipeline {
+    /// A block cannot be reported, and so never freed, before the earlier ones. One that is stored
+    /// ahead of its turn therefore gives its room back if the earliest needs it.
+    async fn store(
+        &self,
+        generator: &Generator,
+        place: usize,
+        block: &BlockInfo,
+        data: &Bytes,
+    ) -> Result<()> {
+        let (context, label) = (&generator.context, label_of(block));
+        let is_earliest = || self.earliest.get() == place;
+        let put = || {
+            let level = StorageLevel::MemoryAndDisk;
+            let put = context.store.put_block(&block.id, data.clone(), label.clone(), level);
+            put.inspect_err(|error| {
+                generator.listener.on_error(error);
+                if is_earliest() && error.kind() == ErrorKind::DiskFull {
+                    self.is_short_of_room.set(true);
+                    self.changed.notify_waiters();
+                }
+            })
+        };
+        let mut is_stored = false;
+        if !is_earliest() && !self.is_short_of_room.get() {
+            is_stored = put().await.inspect_err(|error| context.note_store_error(error)).is_ok();
+            self.wait(|| is_earliest() || self.is_short_of_room.get()).await;
+            if !is_earliest() {
+                is_stored = false;
+                context.retry(|| context.store.remove_block(&block.id)).await?;
+            }
+        }
+        self.wait(is_earliest).await;
+        if !is_stored {
+            let expects_room = || {
+                let awaits_acks =
+                    context.reported.load(Relaxed) > 0 && !context.abandoned.is_raised();
+                let can_fit = block.size <= context.store.largest_block();
+                awaits_acks || (can_fit && !context.stopping.is_raised())
+            };
+            context.retry_while(expects_room, put).await?;
+        }
+        self.earliest.set(place + 1);
+        self.is_short_of_room.set(false);
+        self.changed.notify_waiters();
+        Ok(())
+    }
+
+    async fn wait(&self, is_ready: impl Fn() -> bool) {
+        until(&self.changed, || is_ready().then_some(())).await;
     }
 }
 
@@ -62,9 +129,11 @@ async fn push_all(generator: &Generator, reporter: &Reporter) -> Result<()> {
         });
         future::ready(sent).try_flatten()
     };
+    let pipeline = Pipeline::default();
     let mut pushed = pin!(
         stream::unfold((), |()| async { Some((generator.next_block().await?, ())) })
-            .map(|block| store(generator, block))
+            .enumerate()
+            .map(|(place, block)| store(generator, &pipeline, place, block))
             .buffered(STORE_DEPTH)
             .map(report)
             .buffered(REPORT_DEPTH)
@@ -78,15 +147,16 @@ async fn push_all(generator: &Generator, reporter: &Reporter) -> Result<()> {
 }
 
 /// Returns the block without its bytes.
-async fn store(generator: &Generator, mut block: CutBlock) -> Result<CutBlock> {
-    let (context, data) = (&generator.context, std::mem::take(&mut block.data));
-    let label = label_of(&block.info);
-    let put = || {
-        let put = context.store.put_block(&block.info.id, data.clone(), label.clone());
-        put.inspect_err(|error| generator.listener.on_error(error))
-    };
+async fn store(
+    generator: &Generator,
+    pipeline: &Pipeline,
+    place: usize,
+    mut block: CutBlock,
+) -> Result<CutBlock> {
+    let data = std::mem::take(&mut block.data);
+    let stored = pipeline.store(generator, place, &block.info, &data).await;
     // Whoever waits for the block looks for the reason as soon as it is dropped.
-    context.retry(put).await.inspect_err(|error| context.fail(error.clone()))?;
+    stored.inspect_err(|error| generator.context.fail(error.clone()))?;
     if block.reported.is_none() {
         generator.recycle(data);
     }

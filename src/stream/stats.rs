@@ -24,15 +24,15 @@ pub struct InputStats {
     pub records: u64,
     /// The size of those blocks.
     pub bytes: u64,
-    /// Lines skipped, and connections closed, for a record over the limit.
+    /// Records that were skipped for being over the limit.
     pub oversized_records: u64,
     /// Records that were not delivered because their connection ended within them.
     pub cut_off_records: u64,
     /// Connections open now.
     pub connections: u64,
-    /// Connections closed at once because too many were open.
+    /// Times that a client was not accepted at once, and waited, because too many were open.
     pub refused_connections: u64,
-    /// Accepted connections that ended with an error.
+    /// Accepted connections that ended with an error, and failed attempts to accept one.
     pub failed_connections: u64,
     /// Times that the receiver ended and was due to start again.
     pub restarts: u64,

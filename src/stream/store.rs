@@ -9,7 +9,13 @@ use crate::{BlockId, Engine, ErrorKind, PutOptions, Result, StorageLevel, SyncMo
 pub(crate) type Step<'a, T = ()> = BoxFuture<'a, Result<T>>;
 
 pub(crate) trait Store: Send + Sync {
-    fn put_block<'a>(&'a self, id: &'a BlockId, data: Bytes, label: Bytes) -> Step<'a>;
+    fn put_block<'a>(
+        &'a self,
+        id: &'a BlockId,
+        data: Bytes,
+        label: Bytes,
+        level: StorageLevel,
+    ) -> Step<'a>;
     fn get_block<'a>(&'a self, id: &'a BlockId) -> Step<'a, Option<Bytes>>;
     /// A block's label and size.
     fn describe_block<'a>(&'a self, id: &'a BlockId) -> Step<'a, Option<(Bytes, u64)>>;
@@ -24,11 +30,23 @@ pub(crate) trait Store: Send + Sync {
     fn sync(&self) -> Step<'_>;
 
     fn memory_budget(&self) -> u64;
+
+    /// `u64::MAX` if there is none.
+    fn disk_quota(&self) -> u64;
+
+    /// The largest block that is sure to fit once the others are gone.
+    fn largest_block(&self) -> u64;
 }
 
 impl Store for Engine {
-    fn put_block<'a>(&'a self, id: &'a BlockId, data: Bytes, label: Bytes) -> Step<'a> {
-        self.put(id, data, PutOptions::new(StorageLevel::MemoryAndDisk).metadata(label)).boxed()
+    fn put_block<'a>(
+        &'a self,
+        id: &'a BlockId,
+        data: Bytes,
+        label: Bytes,
+        level: StorageLevel,
+    ) -> Step<'a> {
+        self.put(id, data, PutOptions::new(level).metadata(label)).boxed()
     }
 
     fn get_block<'a>(&'a self, id: &'a BlockId) -> Step<'a, Option<Bytes>> {
@@ -75,6 +93,17 @@ impl Store for Engine {
 
     fn memory_budget(&self) -> u64 {
         Engine::memory_budget(self)
+    }
+
+    fn disk_quota(&self) -> u64 {
+        self.cluster().settings().disk.quota.unwrap_or(u64::MAX)
+    }
+
+    fn largest_block(&self) -> u64 {
+        // A packed block needs its size once more, in the reserve for compacting its segment.
+        let (quota, packed) = (self.disk_quota(), self.cluster().settings().disk.pack_below);
+        let on_disk = (quota / 4).max((quota / 4 * 3).saturating_sub(packed));
+        on_disk.max(if self.sync_mode().is_none() { self.memory_budget() / 2 } else { 0 })
     }
 }
 

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{Cursor, Write};
 use std::os::unix::fs::FileExt;
+use std::thread;
 use std::time::Duration;
 
 use blockyard::blocking::wait;
@@ -100,6 +101,39 @@ fn a_full_store_holds_the_sender_until_acknowledgements_free_it() {
         wait_until(|| running.tracker.stats().store_errors > 0);
         assert_eq!(running.tracker.stats().last_store_error.unwrap().kind(), ErrorKind::DiskFull);
         assert!(running.rest() == lines);
+    }
+}
+
+#[test]
+fn a_small_quota_does_not_stall_a_fast_sender() {
+    let lines = format!("{:099}\n", 0).repeat(400_000);
+    for (shards, quota, sync) in
+        [(2, 8, SyncMode::Always), (3, 8, SyncMode::OnFlush), (1, 2, SyncMode::Always)]
+    {
+        let sandbox = Sandbox::new();
+        let config = sandbox.scratch().persistent(sync).shards(shards).disk_quota(quota << 20);
+        let (address, listener) = listener();
+        let builder = quick().max_backlog_bytes(u64::MAX).receiver(listener);
+        let mut running = Running::start(&open(config), builder);
+        thread::scope(|scope| {
+            scope.spawn(|| send(address, &lines));
+            assert_eq!(running.take(400_000).len(), 400_000);
+        });
+    }
+}
+
+#[test]
+fn the_store_reopens_once_the_streams_have_finished_and_every_handle_is_dropped() {
+    let sandbox = Sandbox::new();
+    for round in 0..60 {
+        let (address, listener) = listener();
+        let mut running = Running::start(&open(sandbox.persistent()), quick().receiver(listener));
+        send(address, "line\n");
+        if round % 2 == 0 {
+            assert!(running.stop().contains(&"line".to_owned()));
+        } else {
+            abandon(running);
+        }
     }
 }
 

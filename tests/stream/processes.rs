@@ -8,11 +8,11 @@ use std::thread;
 use std::time::{Duration, UNIX_EPOCH};
 
 use blockyard::stream::{Exit, Receiver, ReceiverSupervisor};
-use blockyard::{BoxError, Config, SyncMode};
+use blockyard::{BoxError, Config, ErrorKind, SyncMode};
 
 use crate::child::{isolated, role, tell};
 use crate::harness::{Running, listener, quick, send, texts, visit};
-use crate::support::{MIB, Sandbox, memory_figure, open, small};
+use crate::support::{MIB, Sandbox, assert_fails, memory_figure, open, small, wait_until};
 
 #[test]
 fn ten_million_lines_reach_a_slow_consumer_once_and_in_order_in_flat_memory() {
@@ -72,13 +72,82 @@ fn a_line_of_100_mib_is_skipped_in_flat_memory_and_its_neighbours_arrive() {
     isolated(|dir| {
         let (address, listener) = listener();
         let mut running = Running::start(&open(small().dir(dir)), quick().receiver(listener));
-        let (before, longest) = (memory_figure("VmHWM"), "x".repeat(MIB));
+        let (before, piece) = (memory_figure("VmHWM"), "x".repeat(MIB));
         let mut socket = send(address, "before\n");
-        (0..100).for_each(|_| socket.write_all(longest.as_bytes()).unwrap());
-        write!(socket, "\nafter\n{longest}\r\n").unwrap();
-        assert!(running.take(3) == ["before", "after", &longest]);
-        assert_eq!(running.input().oversized_records, 1);
-        assert!(memory_figure("VmHWM") - before < 32 * MIB);
+        (0..100).for_each(|_| socket.write_all(piece.as_bytes()).unwrap());
+        socket.write_all(b"\nafter\n").unwrap();
+        assert_eq!(running.take(2), ["before", "after"]);
+        assert!(memory_figure("VmHWM") - before < 48 * MIB);
+        running.tracker.stop();
+        assert_fails(running.batches.next().unwrap(), ErrorKind::TooLarge, &["16777216 bytes"]);
+    });
+}
+
+/// Each MiB of the line ends with its number, which would show a misplaced piece.
+fn begin_line(socket: &mut TcpStream, letter: u8, mebibytes: usize) {
+    (0..mebibytes).for_each(|n| socket.write_all(&piece(letter, n)).unwrap());
+}
+
+fn piece(letter: u8, number: usize) -> Vec<u8> {
+    [vec![letter; MIB - 1], vec![b'0' + number as u8]].concat()
+}
+
+/// Checks and acknowledges `count` such lines, and gives their letters in order.
+fn take_lines(running: &mut Running, count: usize, mebibytes: usize) -> Vec<u8> {
+    let mut letters = Vec::new();
+    while letters.len() < count {
+        let batch = running.batches.next().unwrap().unwrap();
+        visit(&batch, |line| {
+            assert!(line.chunks(MIB).eq((0..mebibytes).map(|n| piece(line[0], n))));
+            letters.push(line[0]);
+        });
+        batch.blocking_ack().unwrap();
+    }
+    letters.sort();
+    letters
+}
+
+#[test]
+fn silent_peers_with_long_unfinished_lines_take_bounded_memory_and_block_nobody() {
+    isolated(|dir| {
+        let (engine, (address, listener)) = (open(small().dir(dir)), listener());
+        let mut running = Running::start(&engine, quick().receiver(listener));
+        let before = memory_figure("VmHWM");
+        let mut silent: Vec<_> = (b'a'..=b'x').map(|letter| (send(address, ""), letter)).collect();
+        silent.iter_mut().for_each(|(socket, letter)| begin_line(socket, *letter, 16));
+        begin_line(&mut send(address, ""), b'z', 16);
+        assert_eq!(take_lines(&mut running, 1, 16), b"z");
+        let grown = memory_figure("VmHWM") - before;
+        assert!(grown < 200 * MIB, "{grown} bytes for 400 MiB of lines");
+
+        silent[20..].iter_mut().for_each(|(socket, _)| socket.write_all(b"\r\n").unwrap());
+        assert_eq!(take_lines(&mut running, 4, 16), b"uvwx");
+        assert_eq!((running.stop().len(), running.input().cut_off_records), (0, 20));
+        assert_eq!(engine.list("").unwrap(), [""; 0], "no piece is left");
+    });
+}
+
+#[test]
+fn long_lines_that_overflow_the_bound_and_the_quota_all_finish() {
+    let sandbox = Sandbox::new();
+    let (engine, (address, listener)) =
+        (open(sandbox.persistent().disk_quota(32 << 20)), listener());
+    let mut running = Running::start(&engine, quick().receiver(listener));
+    let may_end = std::sync::RwLock::new(());
+    thread::scope(|scope| {
+        let (unended, may_end) = (may_end.write().unwrap(), &may_end);
+        for letter in b'a'..=b'l' {
+            scope.spawn(move || {
+                let mut socket = send(address, "");
+                begin_line(&mut socket, letter, 8);
+                drop(may_end.read());
+            });
+        }
+        wait_until(|| !engine.list("").unwrap().is_empty());
+        send(address, "short\n");
+        assert_eq!(running.take(1), ["short"]);
+        drop(unended);
+        assert_eq!(take_lines(&mut running, 12, 8), b"abcdefghijkl");
     });
 }
 

@@ -1,17 +1,19 @@
 //! The built-in receivers, with good input and bad.
 
-use std::io::{self, Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::io::{self, Cursor, Read, Write};
+use std::net::TcpListener;
 use std::num::NonZeroU64;
+use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::Duration;
 
 use blockyard::ErrorKind;
+use blockyard::blocking::wait;
 use blockyard::stream::{Framing, ReaderReceiver, TcpClientReceiver, TcpListenerReceiver};
 use rustix::net::{AddressFamily, SocketType};
 
-use crate::harness::{Running, listener, quick, reset, send};
-use crate::support::{BACK_ENDS, Sandbox, assert_fails, open, wait_until};
+use crate::harness::{Running, listener, quick, reset, send, texts};
+use crate::support::{BACK_ENDS, MIB, Sandbox, assert_fails, open, wait_until};
 
 #[test]
 fn lines_end_with_lf_crlf_or_the_input_and_may_hold_any_bytes() {
@@ -40,7 +42,8 @@ fn the_client_reconnects_after_a_refusal_a_reset_and_a_close() {
         rustix::net::bind(&socket, &"127.0.0.1:0".parse::<std::net::SocketAddr>().unwrap())
             .unwrap();
         let server = TcpListener::from(socket);
-        let client = TcpClientReceiver::new(server.local_addr().unwrap());
+        let client =
+            TcpClientReceiver::new(format!("localhost:{}", server.local_addr().unwrap().port()));
         let mut running = Running::start(&open(sandbox.scratch().io(io)), quick().receiver(client));
         let reason = |running: &Running| running.input().last_restart_reason.unwrap_or_default();
         wait_until(|| running.input().restarts >= 2);
@@ -78,28 +81,50 @@ fn a_port_in_use_and_a_malformed_address_are_errors() {
 }
 
 #[test]
-fn an_absurd_length_prefix_closes_only_its_connection() {
-    let sandbox = Sandbox::new();
-    let (address, listener) = listener();
-    let builder = quick().receiver(listener.framing(Framing::LengthPrefixed));
-    let mut running = Running::start(&open(sandbox.scratch()), builder);
-    let mut good = send(address, b"\0\0\0\x03a\n");
-    let mut bad = send(address, b"\0\0\0\x02ok\xff\xff\xff\xffrest");
-    assert_eq!(bad.read(&mut [0]).unwrap_or(0), 0, "it is closed");
-    assert_eq!(running.take(1), ["ok"]);
-
-    good.write_all(b"b\0\0\0\0\0\0\0\x05cut").unwrap();
-    drop(good);
-    assert_eq!(running.stop(), [r"a\nb", ""]);
-    let input = running.input();
-    assert_eq!(
-        (input.oversized_records, input.failed_connections, input.cut_off_records),
-        (1, 1, 1)
-    );
+fn a_record_over_the_limit_is_skipped_alone_and_the_consumer_is_told() {
+    for (framing, input) in [
+        (Framing::Lines, &b"fits\nlonger\nnext\n"[..]),
+        (Framing::LengthPrefixed, b"\0\0\0\x04fits\0\0\0\x06\0\0\0\x02no\0\0\0\x04next"),
+    ] {
+        let sandbox = Sandbox::new();
+        let (address, listener) = listener();
+        let builder = quick().max_record_bytes(4).batch_interval(Duration::from_secs(86_400));
+        let builder = builder.receiver(listener.framing(framing));
+        let mut running = Running::start(&open(sandbox.scratch()), builder);
+        let _open = send(address, input);
+        wait_until(|| running.input().records == 2);
+        running.tracker.stop();
+        let batch = running.batches.next().unwrap().unwrap();
+        assert_eq!((texts(&batch).join(" "), batch.skipped_records()), ("fits next".into(), 1));
+        batch.blocking_ack().unwrap();
+        assert_fails(running.batches.next().unwrap(), ErrorKind::TooLarge, &["longer than 4"]);
+        assert_fails(wait(running.tracker.finished()), ErrorKind::TooLarge, &[]);
+    }
 }
 
 #[test]
-fn connections_are_capped_and_silent_ones_hold_up_nobody() {
+fn a_line_that_the_quota_has_no_room_for_is_skipped() {
+    let sandbox = Sandbox::new();
+    let engine = open(sandbox.persistent().disk_quota(8 << 20));
+    let longest = "x".repeat(2 * MIB);
+    let input = Cursor::new(format!("{longest}\n{longest}x\n{longest}\n"));
+    let mut running = Running::start(&engine, quick().receiver(ReaderReceiver::new(input)));
+    assert!(running.take(2) == [&*longest, &longest]);
+    assert_fails(running.batches.next().unwrap(), ErrorKind::TooLarge, &[]);
+}
+
+#[test]
+fn a_reader_that_ends_within_a_record_is_an_error() {
+    let sandbox = Sandbox::new();
+    let reader = ReaderReceiver::new(&b"\0\0\0\x02ok\0\0\0\x05cut"[..]);
+    let builder = quick().receiver(reader.framing(Framing::LengthPrefixed));
+    let mut running = Running::start(&open(sandbox.scratch()), builder);
+    assert_eq!(running.take(1), ["ok"]);
+    assert_fails(running.batches.next().unwrap(), ErrorKind::ReceiverFailed, &["within a record"]);
+}
+
+#[test]
+fn extra_clients_wait_for_a_place_or_a_stop_and_silent_ones_hold_up_nobody() {
     let sandbox = Sandbox::new();
     let (address, listener) = listener();
     let builder = quick().receiver(listener.max_connections(5));
@@ -108,18 +133,14 @@ fn connections_are_capped_and_silent_ones_hold_up_nobody() {
     let talker = send(address, "heard\nnever ended");
     assert_eq!(running.take(1), ["heard"]);
 
-    assert_eq!(TcpStream::connect(address).unwrap().read(&mut [0]).unwrap(), 0, "it is closed");
+    let _extra = ["admitted\n", "last\n"].map(|bytes| send(address, bytes));
+    wait_until(|| running.input().refused_connections == 1);
+    assert_eq!((running.input().connections, running.input().records), (5, 1));
     reset(talker);
-    wait_until(|| running.input().failed_connections == 1);
-    // The place is free a moment after the failure is counted.
-    wait_until(|| {
-        let _ = TcpStream::connect(address).unwrap().write_all(b"admitted\n");
-        running.input().records > 1
-    });
-    assert!(running.stop().iter().all(|line| line == "admitted"));
+    assert_eq!(running.take(1), ["admitted"]);
+    assert_eq!(running.stop(), ["last"]);
     let input = running.input();
-    assert!(input.refused_connections >= 1);
-    assert_eq!((input.connections, input.cut_off_records), (0, 3));
+    assert_eq!((input.connections, input.failed_connections, input.cut_off_records), (0, 1, 3));
 }
 
 #[test]
@@ -176,6 +197,34 @@ fn a_stop_does_not_wait_for_a_quiet_reader() {
     assert_eq!(running.take(1), ["whole"]);
     assert_eq!(running.stop(), [""; 0]);
     assert_eq!(running.input().cut_off_records, 1);
+}
+
+#[test]
+fn a_stop_delivers_what_a_pipe_holds() {
+    let sandbox = Sandbox::new();
+    let (pipe, mut writer) = io::pipe().unwrap();
+    let builder = quick().max_backlog_bytes(1).receiver(ReaderReceiver::new(pipe));
+    let mut running = Running::start(&open(sandbox.scratch()), builder);
+    // The backlog is full after the first, and the pauses give each of the others its own read.
+    for _ in 0..10 {
+        writer.write_all(b"line\n").unwrap();
+        thread::sleep(Duration::from_millis(10));
+    }
+    drop(writer);
+    assert_eq!(running.stop().len(), 10);
+}
+
+#[test]
+fn a_reader_that_would_block_is_waited_for() {
+    let sandbox = Sandbox::new();
+    let (reader, mut writer) = UnixStream::pair().unwrap();
+    reader.set_nonblocking(true).unwrap();
+    let builder = quick().receiver(ReaderReceiver::new(reader));
+    let mut running = Running::start(&open(sandbox.scratch()), builder);
+    for line in ["first", "second"] {
+        writer.write_all(format!("{line}\n").as_bytes()).unwrap();
+        assert_eq!(running.take(1), [line]);
+    }
 }
 
 #[test]

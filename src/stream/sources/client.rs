@@ -1,11 +1,13 @@
 //! The receiver that connects to a server.
 
-use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
+use std::{io, thread};
 
 use futures_lite::future::or;
 use futures_util::FutureExt;
 use tokio::net::TcpStream;
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::socket::Lane;
@@ -55,7 +57,7 @@ impl Receiver for TcpClientReceiver {
 
     async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
         let peer = format!("{:?}", self.address);
-        let connect = async { timeout(CONNECT_TIMEOUT, TcpStream::connect(&self.address)).await? };
+        let connect = async { timeout(CONNECT_TIMEOUT, connect(&self.address)).await? };
         let socket = match or(supervisor.stopping().map(|()| None), connect.map(Some)).await {
             None => return Ok(Exit::Finished),
             Some(Ok(socket)) => socket,
@@ -70,4 +72,24 @@ impl Receiver for TcpClientReceiver {
             Err(cause) => Err(format!("the connection to {peer} failed: {cause}").into()),
         }
     }
+}
+
+async fn connect(address: &str) -> io::Result<TcpStream> {
+    let socket = TcpStream::connect(&resolve(address).await?[..]).await?;
+    // On its own host a socket can be given the very port that it calls, and then answers itself.
+    match (socket.local_addr(), socket.peer_addr()) {
+        (Ok(local), Ok(peer)) if local == peer => Err(io::ErrorKind::ConnectionRefused.into()),
+        _ => Ok(socket),
+    }
+}
+
+/// The look-up has a thread of its own, because tokio's pool panics if it is refused one.
+async fn resolve(address: &str) -> io::Result<Vec<SocketAddr>> {
+    if let Ok(address) = address.parse() {
+        return Ok(vec![address]);
+    }
+    let (address, (answer, answered)) = (address.to_owned(), oneshot::channel());
+    let look_up = move || drop(answer.send(address.to_socket_addrs().map(Vec::from_iter)));
+    thread::Builder::new().name("blockyard-dns".to_owned()).spawn(look_up)?;
+    answered.await.map_err(io::Error::other)?
 }

@@ -1,24 +1,21 @@
 //! One connection's bytes into a generator, with its bad records counted.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use bytes::{Bytes, BytesMut};
 
-use crate::BoxError;
 use crate::stream::deframer::{Deframer, Frame};
+use crate::stream::partials::Share;
 use crate::stream::{BlockGenerator, Framing, ReceiverSupervisor};
+use crate::{Error, ErrorKind, Result};
 
-/// Dropping it within a record counts that record as cut off.
 pub(super) struct Intake<'a> {
-    outlet: Outlet<'a>,
-    deframer: Deframer,
-    is_settled: bool,
-}
-
-struct Outlet<'a> {
     supervisor: &'a ReceiverSupervisor,
     generator: &'a BlockGenerator,
     /// Names the connection in warnings.
     source: &'a str,
-    limit: usize,
+    deframer: Deframer,
+    share: Share<'a>,
 }
 
 impl<'a> Intake<'a> {
@@ -28,10 +25,10 @@ impl<'a> Intake<'a> {
         framing: Framing,
         source: &'a str,
     ) -> Self {
-        let limit = supervisor.context.settings.max_record_bytes;
         supervisor.count(|stats| stats.connections += 1);
-        let outlet = Outlet { supervisor, generator, source, limit };
-        Self { outlet, deframer: Deframer::new(framing, limit), is_settled: false }
+        let deframer = Deframer::new(framing, supervisor.context.max_record_bytes);
+        let share = Share::new(&supervisor.context, supervisor.stream());
+        Self { supervisor, generator, source, deframer, share }
     }
 
     /// Starts `buffer` with the record that is incomplete. It must then be fed, whatever is read.
@@ -40,55 +37,60 @@ impl<'a> Intake<'a> {
     }
 
     /// After an error the connection must be closed.
-    pub async fn feed(&mut self, source: &Bytes) -> Result<(), BoxError> {
+    pub async fn feed(&mut self, source: &Bytes) -> Result<()> {
         let mut bytes = &source[..];
         while let Some(frame) = self.deframer.next(&mut bytes) {
-            self.outlet.accept(frame, source).await.inspect_err(|_| self.is_settled = true)?;
-        }
-        Ok(())
-    }
-
-    /// The input has ended cleanly.
-    pub async fn finish(&mut self) -> Result<(), BoxError> {
-        self.is_settled = true;
-        match self.deframer.finish() {
-            Some(frame) => self.outlet.accept(frame, &Bytes::new()).await,
-            None => Ok(()),
-        }
-    }
-}
-
-impl Outlet<'_> {
-    async fn accept(&self, frame: Frame<'_>, read: &Bytes) -> Result<(), BoxError> {
-        let Self { supervisor, source, limit, .. } = self;
-        match frame {
-            Frame::Records(run) => self.generator.add_run(run, read).await?,
-            Frame::LongLine => supervisor.note(
-                |stats| &mut stats.oversized_records,
-                format_args!("skipped a line from {source}: it is longer than {limit} bytes"),
-            ),
-            Frame::CutOff => self.note_cut_off(),
-            Frame::BadPrefix(len) => {
-                supervisor.count(|stats| stats.oversized_records += 1);
-                return Err(format!("a length prefix of {len} bytes; the limit is {limit}").into());
+            match frame {
+                Frame::Records(run) => self.generator.add_run(run, source).await?,
+                Frame::Oversized => self.skip().await,
+                Frame::NeedsMiddle => {
+                    let middle = self.share.take_back().await;
+                    let fail = |error: &Error| self.supervisor.context.fail(error.clone());
+                    self.deframer.put_back(&middle.inspect_err(fail)?);
+                }
             }
         }
+        if self.share.hold(self.deframer.middle()).await {
+            self.deframer.forget_middle();
+        }
         Ok(())
     }
 
-    fn note_cut_off(&self) {
-        self.supervisor.note(
-            |stats| &mut stats.cut_off_records,
-            format_args!("dropped the last record from {}: it is incomplete", self.source),
-        );
+    /// Waits until more may be fed.
+    pub async fn room(&mut self) {
+        self.share.room().await;
+    }
+
+    /// The input has ended cleanly. Returns whether that was at the end of a record.
+    pub async fn finish(&mut self) -> Result<bool> {
+        self.feed(&Bytes::from_static(self.deframer.implied_ending())).await?;
+        Ok(!self.deframer.is_within_record())
+    }
+
+    /// Gives up the record that is incomplete, if there is one.
+    pub async fn close(mut self) {
+        self.share.discard().await;
+        if self.deframer.is_within_record() {
+            self.supervisor.note(
+                |stats| &mut stats.cut_off_records,
+                format_args!("dropped the last record from {}: it is incomplete", self.source),
+            );
+        }
+    }
+
+    async fn skip(&mut self) {
+        let (context, source) = (&self.supervisor.context, self.source);
+        let limit = context.max_record_bytes;
+        let what = format!("skipped a record from {source}: it is longer than {limit} bytes");
+        self.supervisor.note(|stats| &mut stats.oversized_records, format_args!("{what}"));
+        context.skipped.fetch_add(1, Relaxed);
+        context.lose(Error::new(ErrorKind::TooLarge, what));
+        self.share.discard().await;
     }
 }
 
 impl Drop for Intake<'_> {
     fn drop(&mut self) {
-        if !self.is_settled && self.deframer.is_within_record() {
-            self.outlet.note_cut_off();
-        }
-        self.outlet.supervisor.count(|stats| stats.connections -= 1);
+        self.supervisor.count(|stats| stats.connections -= 1);
     }
 }

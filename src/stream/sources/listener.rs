@@ -3,23 +3,25 @@
 use std::fmt::Debug;
 use std::io;
 use std::net::{self, SocketAddr, ToSocketAddrs};
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_lite::future::or;
 use futures_util::FutureExt;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use tokio::net::TcpListener;
 
-use super::socket::Lane;
+use super::connections::Connections;
 use crate::stream::{Exit, Framing, Receiver, ReceiverSupervisor};
 use crate::{BoxError, Error, ErrorKind, Result};
 
-/// Connections that the kernel holds until they are accepted.
-const ACCEPT_QUEUE: i32 = 1024;
+/// Connections that the kernel holds until they are accepted. Further clients repeat their attempts.
+const ACCEPT_QUEUE: i32 = 4096;
 
-/// The rest after a failed accept, which most likely ran out of descriptors.
+/// The rest after a failed accept, and between looks for a free descriptor.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+
+/// Failed accepts in a row after which a stop gives up the clients that wait.
+const ACCEPT_TRIES_AT_STOP: u32 = 20;
 
 /// Listens on a TCP port and reads records from every connection, each in its own order.
 ///
@@ -44,15 +46,6 @@ pub struct TcpListenerReceiver {
     address: SocketAddr,
     framing: Framing,
     max_connections: u32,
-}
-
-/// The connections of one run.
-struct Connections<'a> {
-    supervisor: &'a ReceiverSupervisor,
-    /// One for each core.
-    lanes: Vec<Arc<Lane>>,
-    places: Arc<Semaphore>,
-    limit: u32,
 }
 
 impl TcpListenerReceiver {
@@ -84,9 +77,85 @@ impl TcpListenerReceiver {
         Self { framing, ..self }
     }
 
-    /// Connections beyond this many are closed at once, and counted. The default is 1,024.
+    /// Clients beyond this many wait until a connection ends. So do those that would take the
+    /// descriptors that the store needs. The default is 1,024.
     pub fn max_connections(self, max_connections: u32) -> Self {
         Self { max_connections, ..self }
+    }
+
+    async fn accept_until_stop(
+        &self,
+        supervisor: &ReceiverSupervisor,
+        connections: &Connections<'_>,
+    ) -> Result<()> {
+        let mut watched = None;
+        loop {
+            let accept = async {
+                self.room(supervisor, connections, self.max_connections).await;
+                let listener = match &watched {
+                    Some(listener) => listener,
+                    None => watched.insert(TcpListener::from_std(self.listener.try_clone()?)?),
+                };
+                let (socket, peer) = listener.accept().await?;
+                Ok((socket.into_std()?, peer))
+            };
+            match or(supervisor.stopping().map(|()| None), accept.map(Some)).await {
+                None => return Ok(()),
+                Some(Ok((socket, peer))) => connections.admit(socket, peer).await?,
+                Some(Err(cause)) => rest_after(cause, supervisor).await,
+            }
+        }
+    }
+
+    /// Clients that the kernel has let in may have sent records already. Only descriptors limit
+    /// them now, since each round of silent ones delays the stop.
+    async fn accept_waiting(
+        &self,
+        supervisor: &ReceiverSupervisor,
+        connections: &Connections<'_>,
+    ) -> Result<()> {
+        let (mut accepted, mut failures) = (0, 0);
+        while accepted <= ACCEPT_QUEUE && self.has_waiting_client() {
+            self.room(supervisor, connections, u32::MAX).await;
+            match self.listener.accept() {
+                Ok((socket, peer)) => {
+                    (accepted, failures) = (accepted + 1, 0);
+                    connections.admit(socket, peer).await?;
+                }
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
+                Err(cause) if failures < ACCEPT_TRIES_AT_STOP => {
+                    failures += 1;
+                    rest_after(cause, supervisor).await;
+                }
+                Err(cause) => {
+                    supervisor.context.lose(Error::io("accept the clients that wait", cause));
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn room(&self, supervisor: &ReceiverSupervisor, connections: &Connections<'_>, max: u32) {
+        let mut is_noted = false;
+        while let open = connections.count()
+            && (open >= max || !connections.has_descriptor(&self.listener))
+        {
+            if !is_noted && self.has_waiting_client() {
+                let cause = if open >= max { "the limit" } else { "all that `ulimit -n` allows" };
+                let what = format_args!("a client waits: {open} connections are {cause}");
+                supervisor.note(|stats| &mut stats.refused_connections, what);
+                is_noted = true;
+            }
+            let rest = supervisor.context.runtime.sleep(ACCEPT_RETRY_DELAY);
+            or(connections.fall_below(open), rest).await;
+        }
+    }
+
+    /// `true` also if the kernel will not say.
+    fn has_waiting_client(&self) -> bool {
+        let mut listener = [PollFd::new(&self.listener, PollFlags::IN)];
+        poll(&mut listener, Some(&Timespec::default())) != Ok(0)
     }
 }
 
@@ -94,71 +163,24 @@ impl Receiver for TcpListenerReceiver {
     const STOPS_ITSELF: bool = true;
 
     async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
-        let listener = TcpListener::from_std(self.listener.try_clone()?)?;
-        let connections = Connections::new(supervisor, self.framing, self.max_connections)?;
-
-        let stopping = || supervisor.stopping().map(|()| None);
-        while let Some(accepted) = or(stopping(), listener.accept().map(Some)).await {
-            match accepted.and_then(|(socket, peer)| Ok((socket.into_std()?, peer))) {
-                Ok((socket, peer)) => connections.admit(socket, peer).await?,
-                Err(cause) => {
-                    let what = format_args!("cannot accept a connection: {cause}");
-                    supervisor.note(|stats| &mut stats.failed_connections, what);
-                    supervisor.context.runtime.sleep(ACCEPT_RETRY_DELAY).await;
-                }
-            }
-        }
-        // Peers that the kernel has let in may have sent records already.
-        for (socket, peer) in (0..ACCEPT_QUEUE).map_while(|_| self.listener.accept().ok()) {
-            connections.admit(socket, peer).await?;
-        }
+        let connections = Connections::new(supervisor, self.framing)?;
+        self.accept_until_stop(supervisor, &connections).await?;
+        self.accept_waiting(supervisor, &connections).await?;
         // Later ones are refused, and are not left to send to nobody.
         let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Read);
-        drop(connections.places.acquire_many(connections.limit).await);
+        connections.fall_below(1).await;
         Ok(Exit::Finished)
     }
 }
 
-impl<'a> Connections<'a> {
-    fn new(supervisor: &'a ReceiverSupervisor, framing: Framing, limit: u32) -> Result<Self> {
-        let lane = |_| {
-            let generator = supervisor.create_block_generator(());
-            generator.start()?;
-            Ok(Arc::new(Lane::new(supervisor.clone(), generator, framing)))
-        };
-        let lanes = (0..supervisor.context.runtime.cores()).map(lane).collect::<Result<_>>()?;
-        Ok(Self { supervisor, lanes, places: Arc::new(Semaphore::new(limit as usize)), limit })
+/// A failed accept is one peer's fault or a shortage that passes, unless the socket itself is gone.
+async fn rest_after(cause: io::Error, supervisor: &ReceiverSupervisor) {
+    let is_final =
+        matches!(cause.raw_os_error(), Some(libc::EBADF | libc::EINVAL | libc::ENOTSOCK));
+    let error = Error::io("accept a connection", cause);
+    supervisor.note(|stats| &mut stats.failed_connections, format_args!("{error}"));
+    if is_final {
+        supervisor.context.fail(error.with_kind(ErrorKind::ReceiverFailed));
     }
-
-    /// Hands a connection to the core that has the fewest.
-    async fn admit(&self, socket: net::TcpStream, peer: SocketAddr) -> Result<()> {
-        let lanes = self.lanes.iter().enumerate();
-        let emptiest = lanes.min_by_key(|(_, lane)| Arc::strong_count(lane));
-        let Some(((core, lane), place)) =
-            emptiest.zip(self.places.clone().try_acquire_owned().ok())
-        else {
-            let what = format_args!("refused {peer}: {} connections are open", self.limit);
-            self.supervisor.note(|stats| &mut stats.refused_connections, what);
-            return Ok(());
-        };
-        let lane = lane.clone();
-        let task = move || serve(lane, socket, peer, place).boxed_local();
-        self.supervisor.context.runtime.spawn(core, Box::new(task)).await
-    }
-}
-
-async fn serve(
-    lane: Arc<Lane>,
-    socket: net::TcpStream,
-    peer: SocketAddr,
-    _place: OwnedSemaphorePermit,
-) {
-    let read = async {
-        socket.set_nonblocking(true)?;
-        lane.read(TcpStream::from_std(socket)?, &peer.to_string()).await
-    };
-    if let Err(cause) = read.await {
-        let what = format_args!("closed the connection from {peer}: {cause}");
-        lane.supervisor.note(|stats| &mut stats.failed_connections, what);
-    }
+    supervisor.context.runtime.sleep(ACCEPT_RETRY_DELAY).await;
 }

@@ -1,6 +1,7 @@
 //! The built-in receivers.
 
 mod client;
+mod connections;
 mod intake;
 mod listener;
 mod reader;
@@ -9,3 +10,13 @@ mod socket;
 pub use self::client::TcpClientReceiver;
 pub use self::listener::TcpListenerReceiver;
 pub use self::reader::ReaderReceiver;
+
+/// The rest after a read that failed for a reason that passes.
+const READ_RETRY_DELAY: std::time::Duration = std::time::Duration::from_millis(10);
+
+/// Whether a failed read took nothing from its source, and may work in a moment.
+fn is_passing(error: &std::io::Error) -> bool {
+    use std::io::ErrorKind::{Interrupted, OutOfMemory, WouldBlock};
+    matches!(error.kind(), Interrupted | OutOfMemory | WouldBlock)
+        || error.raw_os_error() == Some(libc::ENOBUFS)
+}

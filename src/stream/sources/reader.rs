@@ -11,8 +11,9 @@ use futures_util::FutureExt;
 use tokio::sync::mpsc;
 
 use super::intake::Intake;
-use crate::BoxError;
+use super::{READ_RETRY_DELAY, is_passing};
 use crate::stream::{Exit, Framing, Receiver, ReceiverSupervisor};
+use crate::{BoxError, Error};
 
 /// One read. It stays in a core's cache while it is scanned and copied into its block.
 const READ_BYTES: usize = 256 << 10;
@@ -22,6 +23,9 @@ const BUFFERS: usize = 2;
 
 /// How long a stop waits for a read that is under way. On a quiet pipe it might never return.
 const LAST_READ_WAIT: Duration = Duration::from_millis(100);
+
+/// Reads that a stop still starts. They empty the largest pipe, whose writer takes its bytes for sent.
+const LAST_READS: usize = (1 << 20) / READ_BYTES;
 
 /// A buffer, and how much of it a read has filled.
 type Filled = io::Result<(Box<[u8]>, usize)>;
@@ -47,15 +51,20 @@ impl ReaderReceiver {
         Self { framing, ..self }
     }
 
-    async fn read(&mut self, supervisor: &ReceiverSupervisor) -> Result<(), BoxError> {
+    async fn read(
+        &mut self,
+        supervisor: &ReceiverSupervisor,
+        intake: &mut Intake<'_>,
+    ) -> Result<(), BoxError> {
         let Some(reader) = self.reader.take() else { return Ok(()) };
         let ((emptied, to_fill), (fill, mut filled)) =
             (std_mpsc::channel(), mpsc::channel(BUFFERS));
         (0..BUFFERS).try_for_each(|_| emptied.send(vec![0; READ_BYTES].into()))?;
         let thread = thread::Builder::new().name("blockyard-read".to_owned());
-        thread.spawn(move || fill_buffers(reader, to_fill, fill))?;
+        let spawned = thread.spawn(move || fill_buffers(reader, to_fill, fill));
+        spawned.map_err(|cause| Error::io("start a thread", cause))?;
 
-        let mut intake = Intake::new(supervisor, &supervisor.generator, self.framing, "the input");
+        let mut last_reads = 0;
         let given_up = async || {
             supervisor.stopping().await;
             supervisor.context.runtime.sleep(LAST_READ_WAIT).await;
@@ -64,11 +73,14 @@ impl ReaderReceiver {
         while let Some(read) = or(filled.recv().map(Some), given_up()).await {
             let (buffer, len) = read.ok_or("the reader panicked")??;
             if len == 0 {
-                return intake.finish().await;
+                let is_whole = intake.finish().await?;
+                return if is_whole { Ok(()) } else { Err("it ends within a record".into()) };
             }
             let buffer = Bytes::from(buffer);
             intake.feed(&buffer.slice(..len)).await?;
-            if !supervisor.context.stopping.is_raised() {
+            intake.room().await;
+            last_reads += usize::from(supervisor.context.stopping.is_raised());
+            if last_reads <= LAST_READS {
                 let _ = emptied.send(Vec::from(buffer).into());
             }
         }
@@ -80,7 +92,10 @@ impl Receiver for ReaderReceiver {
     const STOPS_ITSELF: bool = true;
 
     async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
-        Ok(self.read(supervisor).await.map_or_else(Exit::Failed, |()| Exit::Finished))
+        let mut intake = Intake::new(supervisor, &supervisor.generator, self.framing, "the input");
+        let outcome = self.read(supervisor, &mut intake).await;
+        intake.close().await;
+        Ok(outcome.map_or_else(Exit::Failed, |()| Exit::Finished))
     }
 }
 
@@ -93,6 +108,9 @@ fn fill_buffers(
         let read = loop {
             match reader.read(&mut buffer) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) if is_passing(&error) && !filled.is_closed() => {
+                    thread::sleep(READ_RETRY_DELAY);
+                }
                 read => break read,
             }
         };

@@ -9,9 +9,10 @@ use futures_util::FutureExt;
 use rustix::net::sockopt;
 use tokio::net::TcpStream;
 use tokio::sync::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::intake::Intake;
+use super::{READ_RETRY_DELAY, is_passing};
 use crate::BoxError;
 use crate::stream::generator::FIRST_CAPACITY;
 use crate::stream::{BlockGenerator, Framing, ReceiverSupervisor};
@@ -28,6 +29,9 @@ const DRAIN_WAIT: Duration = Duration::from_secs(1);
 /// Silence after which the kernel checks that the peer is still there, and how often it then asks.
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
+
+/// One read while unfinished records are over their bound, which it may add to.
+const SHORT_READ_BYTES: usize = 16 << 10;
 
 /// What the connections on one core share.
 pub(super) struct Lane {
@@ -49,19 +53,25 @@ impl Lane {
 
     /// Reads until the peer ends, or until the streams stop and what is on its way has come.
     pub async fn read(&self, socket: TcpStream, peer: &str) -> Result<(), BoxError> {
-        sockopt::set_socket_keepalive(&socket, true)?;
-        sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE)?;
-        sockopt::set_tcp_keepintvl(&socket, KEEPALIVE_INTERVAL)?;
+        // A host that refuses the probes can still receive.
+        let _ = sockopt::set_socket_keepalive(&socket, true);
+        let _ = sockopt::set_tcp_keepidle(&socket, KEEPALIVE_IDLE);
+        let _ = sockopt::set_tcp_keepintvl(&socket, KEEPALIVE_INTERVAL);
         let mut intake = Intake::new(&self.supervisor, &self.generator, self.framing, peer);
+        let outcome = self.read_all(&socket, &mut intake).await;
+        intake.close().await;
+        outcome
+    }
 
+    async fn read_all(&self, socket: &TcpStream, intake: &mut Intake<'_>) -> Result<(), BoxError> {
         let stopping = || self.supervisor.stopping().map(|()| None);
         while let Some(ready) = or(stopping(), socket.readable().map(Some)).await {
             ready?;
-            if self.read_once(&socket, &mut intake).await? == Some(0) {
+            if self.read_once(socket, intake).await? == Some(0) {
                 return Ok(());
             }
         }
-        self.drain(&socket, &mut intake).await
+        self.drain(socket, intake).await
     }
 
     /// An empty socket is not the end: what the peer has written may still be in its own kernel.
@@ -92,21 +102,30 @@ impl Lane {
             *buffer = self.generator.spare_buffer();
         }
         intake.resume_in(&mut buffer);
-        let room = FIRST_CAPACITY - buffer.len();
+        let room = match self.supervisor.context.partials.is_over_bound() {
+            true => SHORT_READ_BYTES,
+            false => FIRST_CAPACITY - buffer.len(),
+        };
         let outcome = socket.try_read_buf(&mut (&mut *buffer).limit(room));
         let bytes = mem::take(&mut *buffer).freeze();
         intake.feed(&bytes).await?;
         // It is still shared if it has become a block.
         *buffer = bytes.try_into_mut().unwrap_or_default();
         buffer.clear();
-        let len = match outcome {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
-            len => len?,
-        };
-        if len == 0 {
-            intake.finish().await?;
+        if matches!(outcome, Ok(0)) {
+            return Ok(intake.finish().await.map(|_| Some(0))?);
         }
         drop(buffer);
+        let len = match outcome {
+            Ok(len) => len,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(None),
+            Err(error) if is_passing(&error) => {
+                sleep(READ_RETRY_DELAY).await;
+                return Ok(None);
+            }
+            Err(error) => return Err(error.into()),
+        };
+        intake.room().await;
         // A peer that never pauses must not keep the shard, its timers and other sockets waiting.
         tokio::task::yield_now().await;
         Ok(Some(len))

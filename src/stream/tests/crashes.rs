@@ -131,21 +131,80 @@ fn crashed_world() -> World {
     world
 }
 
+fn states() -> Vec<String> {
+    let mut names = crashed_world().store.names();
+    names.retain(|name| name.starts_with("stream/"));
+    assert_eq!(names.len(), 6);
+    names
+}
+
 #[test]
-fn damaged_state_is_reported_and_costs_no_record() {
-    let names = crashed_world().store.names();
-    let states: Vec<_> = names.iter().filter(|name| name.starts_with("stream/")).collect();
-    assert_eq!(states.len(), 6);
-    for name in states {
+fn state_that_cannot_be_read_for_a_while_is_left_as_it_is() {
+    let faults = [(ErrorKind::Corrupt, 2), (ErrorKind::Corrupt, 3), (ErrorKind::Lost, 3)];
+    for (name, (kind, times)) in states().iter().flat_map(|it| faults.map(|fault| (it, fault))) {
+        let mut world = crashed_world();
+        let before = world.store.disk().contents.clone();
+        world.store.disk().read_fault = Some((name.clone(), kind, times));
+        if times > 2 {
+            let builder = ReceiverTracker::builder().discard_state("stream/other");
+            let error = world.run(world.starting(builder)).unwrap_err();
+            assert!(error.kind() == kind && error.to_string().contains(name), "{error}");
+            assert_eq!(world.store.disk().contents, before);
+        }
+        let (tracker, mut batches) = world.start(ReceiverTracker::builder());
+        assert_eq!(world.drain(&mut batches).0, numbers(0..3), "{name}");
+        assert_eq!(tracker.stats().store_errors, 0);
+    }
+}
+
+#[test]
+fn damaged_state_that_is_discarded_by_name_costs_no_record() {
+    for name in &states() {
         let mut world = crashed_world();
         world.store.disk().plant(name, b"\x01junk");
-        let (tracker, mut batches) = world.start(ReceiverTracker::builder());
-        assert!(tracker.stats().last_store_error.unwrap().to_string().contains(name));
+        let builder = || ReceiverTracker::builder().discard_state(name);
+        if name.contains("report") {
+            // The blocks that it named cannot be told from others while they are unreadable.
+            world.store.disk().read_fault = Some(("input-".into(), ErrorKind::Lost, 3));
+            assert_eq!(world.run(world.starting(builder())).unwrap_err().kind(), ErrorKind::Lost);
+        }
+        let (tracker, mut batches) = world.start(builder());
+        assert_eq!(tracker.stats().last_store_error.unwrap().kind(), ErrorKind::Corrupt);
         let (mut records, outcome) = world.drain(&mut batches);
         records.sort();
         assert_eq!((records, outcome.ok()), (numbers(0..3), Some(())), "{name}");
         assert_eq!(world.store.names(), ["stream/head"]);
     }
+}
+
+#[test]
+fn a_report_that_is_gone_from_its_batch_costs_no_record() {
+    let mut world = crashed_world();
+    world.store.disk().contents.remove("stream/report/00000000000000000000").unwrap();
+    let (_tracker, mut batches) = world.start(ReceiverTracker::builder());
+    let mut records = world.drain(&mut batches).0;
+    records.sort();
+    assert_eq!(records, numbers(0..3));
+}
+
+#[test]
+fn a_piece_of_an_unfinished_record_is_swept_and_never_delivered() {
+    let mut world = crashed_world();
+    world.store.disk().plant("stream/head", b"\x01junk");
+    let piece = ("half a li".into(), b"blockyard-stream\x01\0\0\0\0\0"[..].into());
+    world.store.disk().contents.insert("input-0-7".into(), piece);
+    let (_tracker, mut batches) =
+        world.start(ReceiverTracker::builder().discard_state("stream/head"));
+    assert_eq!(world.drain(&mut batches).0, numbers(0..3));
+    assert_eq!(world.store.names(), ["stream/head"]);
+}
+
+#[test]
+fn a_block_is_read_again_after_a_bad_read() {
+    let mut world = crashed_world();
+    let (_tracker, mut batches) = world.start(ReceiverTracker::builder());
+    world.store.disk().read_fault = Some(("input-".into(), ErrorKind::Corrupt, 2));
+    assert_eq!(world.drain(&mut batches).0, numbers(0..3));
 }
 
 #[test]

@@ -95,6 +95,45 @@ fn a_report_that_waits_for_space_does_not_hold_up_acknowledgements() {
     assert_eq!(world.next_batch(&mut batches).records(), 1);
 }
 
+/// Pushes 0 to 49 at once. They differ in size, so a later one can fit where an earlier does not.
+struct Burst;
+
+impl Receiver for Burst {
+    const STOPS_ITSELF: bool = true;
+
+    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
+        for number in 0..50 {
+            supervisor.push(format!("{number:0width$}", width = 20 + number % 3 * 20)).await?;
+        }
+        Ok(Exit::Finished)
+    }
+}
+
+#[test]
+fn later_blocks_leave_room_for_the_earliest_also_during_a_stop() {
+    for (seed, stops) in (0..20).zip([false, true].into_iter().cycle()) {
+        let mut world = World::new(seed);
+        world.store.disk().quota = 100;
+        let builder = ReceiverTracker::builder().batch_interval(ms(60_000));
+        let (tracker, mut batches) = world.start(builder.receiver(Burst).receiver(Burst));
+        if stops {
+            tracker.stop();
+        }
+        let (records, outcome) = world.drain(&mut batches);
+        assert_eq!((records.len(), outcome.ok()), (100, Some(())), "seed {seed}");
+        assert_eq!(world.store.names(), ["stream/head"]);
+    }
+}
+
+#[test]
+fn a_block_that_can_never_fit_is_an_error() {
+    let mut world = World::new(0);
+    world.store.disk().quota = 50;
+    let (_tracker, mut batches) = world.start(ReceiverTracker::builder().receiver(Burst));
+    let (records, outcome) = world.drain(&mut batches);
+    assert_eq!((records.len(), outcome.unwrap_err().kind()), (2, ErrorKind::DiskFull));
+}
+
 /// Ends in each way in turn, and notes when it started and what it was told.
 struct Fickle(Clock, Arc<Mutex<Vec<Start>>>);
 

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures_lite::future::yield_now;
 
 use crate::stream::store::{Step, Store};
-use crate::{BlockId, Error, ErrorKind, Result};
+use crate::{BlockId, Error, ErrorKind, Result, StorageLevel};
 
 /// Blocks and state by name, with their labels.
 type Contents = BTreeMap<String, (Bytes, Bytes)>;
@@ -22,6 +22,10 @@ pub struct Disk {
     pub steps_left: Option<usize>,
     /// The next so many changes to names that start like this fail.
     pub fault: Option<(&'static str, ErrorKind, usize)>,
+    /// The next so many reads of names that start like this fail.
+    pub read_fault: Option<(String, ErrorKind, usize)>,
+    /// The most bytes of blocks that it holds.
+    pub quota: u64,
     durable: Contents,
     unsynced: Vec<(String, Option<(Bytes, Bytes)>)>,
 }
@@ -35,6 +39,8 @@ impl MemoryStore {
             random,
             steps_left: None,
             fault: None,
+            read_fault: None,
+            quota: u64::MAX,
             durable,
             unsynced,
         }))
@@ -83,6 +89,12 @@ impl MemoryStore {
                 *times -= 1;
                 outcome = Err(Error::new(*kind, format!("injected fault in {name}")));
             }
+            let is_block = |name: &str| name.starts_with("input-");
+            let blocks = disk.contents.iter().filter(|it| is_block(it.0)).map(|it| it.1);
+            let bytes: usize = blocks.chain(&value).map(|(data, _)| data.len()).sum();
+            if is_block(name) && value.is_some() && bytes as u64 > disk.quota {
+                outcome = Err(Error::new(ErrorKind::DiskFull, "the quota is used up"));
+            }
             // A write that reports an I/O error may have happened.
             let is_unsure = outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Io);
             if outcome.is_ok() || (is_unsure && disk.random.bool()) {
@@ -93,9 +105,19 @@ impl MemoryStore {
         })
     }
 
+    fn check_read(&self, name: &str) -> Result<()> {
+        match &mut self.disk().read_fault {
+            Some((prefix, kind, times @ 1..)) if name.starts_with(&**prefix) => {
+                *times -= 1;
+                Err(Error::new(*kind, format!("injected fault in {name}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn find<T>(&self, prefix: &str, show: impl Fn(BlockId, &(Bytes, Bytes)) -> T) -> Vec<T> {
-        let disk = self.disk();
-        let found = disk.contents.iter().filter(|(name, _)| name.starts_with(prefix));
+        let contents = self.disk().contents.clone();
+        let found = contents.iter().filter(|(name, _)| name.starts_with(prefix));
         found.map(|(name, value)| show(name.parse().unwrap(), value)).collect()
     }
 }
@@ -125,17 +147,25 @@ fn ready<'a, T: Send + 'a>(value: T) -> Step<'a, T> {
 }
 
 impl Store for MemoryStore {
-    fn put_block<'a>(&'a self, id: &'a BlockId, data: Bytes, label: Bytes) -> Step<'a> {
+    fn put_block<'a>(
+        &'a self,
+        id: &'a BlockId,
+        data: Bytes,
+        label: Bytes,
+        _: StorageLevel,
+    ) -> Step<'a> {
         self.change(id.as_str(), Some((data, label)))
     }
 
     fn get_block<'a>(&'a self, id: &'a BlockId) -> Step<'a, Option<Bytes>> {
-        ready(self.disk().contents.get(id.as_str()).map(|(data, _)| data.clone()))
+        let data = self.disk().contents.get(id.as_str()).map(|(data, _)| data.clone());
+        Box::pin(async move { self.check_read(id.as_str()).map(|()| data) })
     }
 
     fn describe_block<'a>(&'a self, id: &'a BlockId) -> Step<'a, Option<(Bytes, u64)>> {
         let describe = |(data, label): &(Bytes, Bytes)| (label.clone(), data.len() as u64);
-        ready(self.disk().contents.get(id.as_str()).map(describe))
+        let found = self.disk().contents.get(id.as_str()).map(describe);
+        Box::pin(async move { self.check_read(id.as_str()).map(|()| found) })
     }
 
     fn remove_block<'a>(&'a self, id: &'a BlockId) -> Step<'a> {
@@ -155,7 +185,9 @@ impl Store for MemoryStore {
     }
 
     fn load_states<'a>(&'a self, prefix: &'a str) -> Step<'a, Vec<(BlockId, Result<Bytes>)>> {
-        ready(self.find(prefix, |id, (data, _)| (id, Ok(data.clone()))))
+        ready(self.find(prefix, |id, (data, _)| {
+            (id.clone(), self.check_read(id.as_str()).map(|()| data.clone()))
+        }))
     }
 
     fn sync(&self) -> Step<'_> {
@@ -168,5 +200,13 @@ impl Store for MemoryStore {
 
     fn memory_budget(&self) -> u64 {
         1 << 30
+    }
+
+    fn disk_quota(&self) -> u64 {
+        self.disk().quota
+    }
+
+    fn largest_block(&self) -> u64 {
+        self.disk_quota()
     }
 }

@@ -65,6 +65,9 @@ impl ReceiverTracker {
 
     /// Waits until the streams have ended and another tracker can start. That needs every batch to
     /// be acknowledged, or else the [`Batches`](super::Batches) and every batch to be dropped.
+    ///
+    /// It gives the error that the batches end with. From then on only the caller's own handles
+    /// keep the engine open.
     pub async fn finished(&self) -> Result<()> {
         self.0.finished.wait().await;
         self.0.outcome()

@@ -18,6 +18,8 @@ pub(in crate::stream) struct Allocation {
     pub blocks: Vec<BlockInfo>,
     /// When it was ready, on the monotonic clock.
     pub made_at: Duration,
+    /// Records over the limit since the batch before it.
+    pub skipped: u64,
 }
 
 impl Allocation {
@@ -28,7 +30,7 @@ impl Allocation {
         made_at: Duration,
     ) -> Self {
         blocks.sort_by_key(|block| (block.stream, block.number));
-        Self { time_ms, reports, blocks, made_at }
+        Self { time_ms, reports, blocks, made_at, skipped: 0 }
     }
 
     pub fn blocks_of(&self, stream: u32) -> &[BlockInfo] {

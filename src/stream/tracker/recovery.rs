@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use bytes::Bytes;
+
 use super::journal::{remove_all, synced};
 use super::outbox::Allocation;
 use super::state::{Head, Name, PREFIX, State, from_label, too_new};
 use crate::stream::BlockInfo;
 use crate::stream::block::ID_PREFIX;
-use crate::stream::context::Context;
+use crate::stream::context::{Context, READ_TRIES, reread};
 use crate::stream::store::Store;
 use crate::{BlockId, Error, ErrorKind, Result};
 
@@ -36,6 +38,11 @@ pub(super) async fn recover(context: &Context) -> Result<Recovered> {
     let Stored { mut head, mut reports, batches, damaged } = load(context).await?;
     let present: BTreeSet<_> = store.list_blocks(ID_PREFIX).await?.into_iter().collect();
 
+    // A repair of the store can have removed reports.
+    let unbatched = head.first_unbatched..head.next_report;
+    let is_whole = |it: &Range<u64>| reports.range(it.clone()).count() as u64 == it.end - it.start;
+    let lacks_reports = !batches.values().chain([&unbatched]).all(is_whole);
+
     let batches = batches.into_iter().map(|(time_ms, range)| {
         let sequences: Vec<_> = reports.range(range.clone()).map(|(&it, _)| it).collect();
         let blocks = sequences.iter().filter_map(|it| reports.remove(it)).flatten().collect();
@@ -47,17 +54,27 @@ pub(super) async fn recover(context: &Context) -> Result<Recovered> {
 
     let wanted = batches.iter().flat_map(|batch| &batch.blocks).chain(&unbatched);
     let wanted: BTreeSet<_> = wanted.map(BlockInfo::id).collect();
+    // Lost state may have named any orphan, and a repeat is better than a loss.
+    let delivers_orphans = lacks_reports || !damaged.is_empty();
     let mut orphans = Vec::new();
     for id in present.iter().filter(|id| !wanted.contains(id)) {
-        orphans.extend(identify(store, id).await?);
+        match identify(store, id).await {
+            // It may be a user's, so it is left alone. A later start would sweep a stream's.
+            Err(error) if error.is_damage() && !delivers_orphans => {}
+            identified => orphans.extend(identified?),
+        }
     }
 
-    // Damaged state may have named any of them, and a repeat is better than a loss.
-    if !damaged.is_empty() && !orphans.is_empty() {
-        let (sequence, report) = (head.next_report, State::Report(orphans.clone()));
+    // A block of no records is a piece of one that never ended.
+    let (mut found, orphans): (Vec<_>, Vec<_>) =
+        orphans.into_iter().partition(|block| delivers_orphans && block.records > 0);
+    if !found.is_empty() {
+        let message = "some of the streams' state is lost; records can come again, or out of order";
+        context.note_store_error(&Error::new(ErrorKind::Corrupt, message));
+        let (sequence, report) = (head.next_report, State::Report(found.clone()));
         synced(store, store.put_state(&Name::Report(sequence).print(), report.encode())).await?;
-        head.note_report(sequence, &orphans);
-        unbatched.append(&mut orphans);
+        head.note_report(sequence, &found);
+        unbatched.append(&mut found);
     }
 
     let now_micros = context.runtime.wall().as_micros() as u64;
@@ -73,10 +90,10 @@ pub(super) async fn recover(context: &Context) -> Result<Recovered> {
     Ok(Recovered { head, batches, unbatched })
 }
 
-/// Changes nothing, so a newer format is refused untouched.
+/// Changes nothing, so a newer format, or state that cannot be read, is refused untouched.
 async fn load(context: &Context) -> Result<Stored> {
-    let mut stored = Stored::default();
-    for (id, bytes) in context.store.load_states(PREFIX).await? {
+    let (mut stored, mut refusals) = (Stored::default(), Vec::new());
+    for (id, bytes) in read_states(&*context.store).await? {
         let name = Name::parse(id.as_str()).ok_or_else(|| too_new(id.as_str()))?;
         match (name, bytes.and_then(|bytes| State::decode(name, &bytes))) {
             (_, Ok(State::Head(head))) => stored.head = head,
@@ -86,14 +103,20 @@ async fn load(context: &Context) -> Result<Stored> {
             (Name::Batch(time_ms), Ok(State::Batch(reports))) => {
                 stored.batches.insert(time_ms, reports);
             }
-            (_, Err(error)) if error.kind() != ErrorKind::Corrupt => return Err(error),
+            (_, Err(error)) if !error.is_damage() => return Err(error),
+            (_, Err(error)) if !context.settings.discarded_states.contains(&name.print()) => {
+                refusals.push((id, error));
+            }
             (_, damage) => {
-                let cause = damage.err().map(|error| error.to_string()).unwrap_or_default();
-                let message = format!("{cause}; some records may come again, or out of order");
-                context.note_store_error(&Error::new(ErrorKind::Corrupt, message));
+                damage.err().inspect(|error| context.note_store_error(error));
                 stored.damaged.push(name);
             }
         }
+    }
+    if let Some((_, cause)) = refusals.first() {
+        let names: Vec<_> = refusals.iter().map(|(id, _)| id).collect();
+        let message = format!("cannot read the streams' state {names:?}, which is left as it is");
+        return Err(Error::new(cause.kind(), message).caused_by(cause.clone()));
     }
     let Stored { head, reports, batches, damaged } = &mut stored;
     reports.iter().for_each(|(&sequence, blocks)| head.note_report(sequence, blocks));
@@ -109,10 +132,20 @@ async fn load(context: &Context) -> Result<Stored> {
     Ok(stored)
 }
 
-/// `None` for a block that is not known to be a stream's, and so must be left alone.
-async fn identify(store: &dyn Store, id: &BlockId) -> Result<Option<BlockInfo>> {
-    match store.describe_block(id).await {
-        Err(error) if error.is_damage() => Ok(None),
-        described => Ok(described?.and_then(|(label, size)| from_label(id, &label, size))),
+/// Each piece of state, from any attempt that could read it.
+async fn read_states(store: &dyn Store) -> Result<BTreeMap<BlockId, Result<Bytes>>> {
+    let mut states = BTreeMap::from_iter(store.load_states(PREFIX).await?);
+    for _ in 1..READ_TRIES {
+        if states.values().any(Result::is_err) {
+            let again = store.load_states(PREFIX).await?;
+            states.extend(again.into_iter().filter(|(_, bytes)| bytes.is_ok()));
+        }
     }
+    Ok(states)
+}
+
+/// `None` for a block that is not a stream's.
+async fn identify(store: &dyn Store, id: &BlockId) -> Result<Option<BlockInfo>> {
+    let described = reread(|| store.describe_block(id)).await?;
+    Ok(described.and_then(|(label, size)| from_label(id, &label, size)))
 }

@@ -26,6 +26,9 @@ use crate::stream::{Batches, BlockInfo, PidRateEstimator};
 /// The most blocks in one stored report, which keeps it small.
 const REPORT_BLOCKS: usize = 256;
 
+/// The longest batch interval during a stop. Receivers may need acknowledgements in order to finish.
+const STOP_INTERVAL: Duration = Duration::from_secs(1);
+
 /// A block, and whom to tell once its report is durable.
 type Report = (BlockInfo, oneshot::Sender<()>);
 
@@ -33,6 +36,7 @@ type Report = (BlockInfo, oneshot::Sender<()>);
 /// batch is made when every clone is gone.
 #[derive(Clone)]
 pub(in crate::stream) struct Reporter {
+    // Dropped first, so that it no longer holds the engine when the tracker sees the end.
     context: Arc<Context>,
     reports: mpsc::UnboundedSender<Report>,
 }
@@ -45,12 +49,19 @@ pub(in crate::stream) struct Ack {
     pub done: oneshot::Sender<Result<()>>,
 }
 
+/// What the task owns, in the order that it must let go. Whoever sees the end finds its reason, can
+/// start another tracker, and holds the last handles to the engine.
+struct Task {
+    unfinished: Unfinished,
+    _claim: Box<dyn Send>,
+    context: Arc<Context>,
+    ending: Ending,
+}
+
 /// Tells the consumer that the task has ended, however it does.
 struct Ending {
-    unfinished: Option<Unfinished>,
-    claim: Option<Box<dyn Send>>,
-    context: Arc<Context>,
     outbox: Arc<Outbox>,
+    finished: Arc<Signal>,
 }
 
 struct Tracker<'a> {
@@ -81,30 +92,32 @@ pub(in crate::stream) async fn start(
         *lock(&input.last_metadata) = recovered.head.metadata.get(&stream).cloned();
     }
     let blocks = recovered.batches.iter().flat_map(|it| &it.blocks).chain(&recovered.unbatched);
+    context.reported.store(blocks.clone().count() as u64, Relaxed);
     context.backlog.add(blocks.map(BlockInfo::weight).sum());
 
     let ((reports, reported), (acks, acked)) =
         (mpsc::unbounded_channel(), mpsc::unbounded_channel());
     let outbox = Arc::<Outbox>::default();
     let batches = Batches::new(context.clone(), outbox.clone(), acks);
-    let (unfinished, claim) = (Some(Unfinished::new(context)), Some(claim));
-    let ending = Ending { unfinished, claim, context: context.clone(), outbox };
-    let task = move || run(ending, recovered, reported, acked).boxed_local();
+    let ending = Ending { outbox, finished: context.finished.clone() };
+    let (unfinished, own) = (Unfinished::new(context), context.clone());
+    let task = Task { unfinished, _claim: claim, context: own, ending };
+    let task = move || run(task, recovered, reported, acked).boxed_local();
     // The first receiver has the first core.
     context.runtime.spawn(context.runtime.cores() - 1, Box::new(task)).await?;
     Ok((Reporter { context: context.clone(), reports }, batches))
 }
 
 async fn run(
-    mut ending: Ending,
+    mut task: Task,
     Recovered { head, batches, unbatched }: Recovered,
     mut reports: mpsc::UnboundedReceiver<Report>,
     acks: mpsc::UnboundedReceiver<Ack>,
 ) {
     let tracker = Tracker {
-        context: &ending.context,
-        outbox: &ending.outbox,
-        journal: Journal::new(&ending.context, head),
+        context: &task.context,
+        outbox: &task.ending.outbox,
+        journal: Journal::new(&task.context, head),
         unacknowledged: Cell::new(0),
         made_last_batch: Signal::default(),
     };
@@ -117,7 +130,7 @@ async fn run(
         tracker.expose_failure();
     };
     zip(intake, tracker.take_acks(acks)).await;
-    ending.unfinished.iter_mut().for_each(Unfinished::finish);
+    task.unfinished.finish();
 }
 
 impl Tracker<'_> {
@@ -146,9 +159,10 @@ impl Tracker<'_> {
                 Some(_) => is_open = false,
             }
             if let Some((end_ms, _)) = interval_end.take() {
-                // The last interval ends early, and its batch must not lie in the future.
+                // A stop ends an interval early, and its batch must not lie in the future.
                 let now_ms = self.context.runtime.wall().as_millis() as u64;
-                let time_ms = if is_open { end_ms } else { end_ms.min(now_ms) };
+                let is_whole = is_open && !self.context.stopping.is_raised();
+                let time_ms = if is_whole { end_ms } else { end_ms.min(now_ms) };
                 is_open &= self.allocate(time_ms, mem::take(&mut blocks)).await;
             }
         }
@@ -156,11 +170,12 @@ impl Tracker<'_> {
 
     /// The wall clock's next multiple of the batch interval, and a timer for it. A step of that
     /// clock cannot stretch the wait beyond one interval.
-    fn interval_end(&self) -> (u64, LocalBoxFuture<'static, ()>) {
-        let Context { runtime, settings, .. } = self.context;
+    fn interval_end(&self) -> (u64, LocalBoxFuture<'_, ()>) {
+        let Context { runtime, settings, stopping, .. } = self.context;
         let now = runtime.wall();
         let wait = until_next_tick(now, settings.batch_interval);
-        ((now + wait).as_millis() as u64, runtime.sleep(wait))
+        let cut_short = stopping.wait().then(|()| runtime.sleep(STOP_INTERVAL));
+        ((now + wait).as_millis() as u64, or(runtime.sleep(wait), cut_short).boxed_local())
     }
 
     /// Makes a group of reports durable and adds them to `unbatched`, or fails the streams.
@@ -173,6 +188,7 @@ impl Tracker<'_> {
         for block in blocks.iter().filter(|block| block.metadata.is_some()) {
             *lock(&self.context.input(block.stream).last_metadata) = block.metadata.clone();
         }
+        self.context.reported.fetch_add(blocks.len() as u64, Relaxed);
         unbatched.extend(blocks);
         pushers.into_iter().for_each(|pusher| pusher.send(()).unwrap_or_default());
         true
@@ -181,7 +197,8 @@ impl Tracker<'_> {
     /// Makes a batch durable and delivers it, or fails the streams.
     async fn allocate(&self, time_ms: u64, blocks: Vec<BlockInfo>) -> bool {
         let allocated = self.journal.allocate(time_ms).await.map(|(time_ms, reports)| {
-            self.deliver(Allocation::new(time_ms, reports, blocks, self.context.runtime.now()));
+            let batch = Allocation::new(time_ms, reports, blocks, self.context.runtime.now());
+            self.deliver(Allocation { skipped: self.context.skipped.swap(0, Relaxed), ..batch });
         });
         allocated.map_err(|error| self.context.fail(error)).is_ok()
     }
@@ -193,7 +210,7 @@ impl Tracker<'_> {
 
     /// Runs until there is nothing left to acknowledge, or nobody left who could.
     async fn take_acks(&self, mut acks: mpsc::UnboundedReceiver<Ack>) {
-        let Context { settings, inputs, backlog, .. } = self.context;
+        let Context { settings, inputs, backlog, reported, .. } = self.context;
         let mut estimators: Vec<_> =
             inputs.iter().flat_map(|_| settings.estimator.clone()).collect();
         let all_done = async || {
@@ -204,6 +221,7 @@ impl Tracker<'_> {
             self.estimate_rates(&mut estimators, &ack);
             let outcome = self.journal.acknowledge(&ack.allocation).await;
             backlog.release(ack.allocation.weight());
+            reported.fetch_sub(ack.allocation.blocks.len() as u64, Relaxed);
             self.unacknowledged.update(|count| count - 1);
             let outcome = outcome.inspect_err(|error| self.context.fail(error.clone()));
             self.expose_failure();
@@ -214,7 +232,7 @@ impl Tracker<'_> {
     /// A consumer that holds a batch until the next comes would otherwise wait for ever. One that
     /// holds none learns of the failure at the tracker's end, when it can start another.
     fn expose_failure(&self) {
-        let has_failed = self.made_last_batch.is_raised() && self.context.outcome().is_err();
+        let has_failed = self.made_last_batch.is_raised() && self.context.has_failed();
         self.outbox.end_when_empty(has_failed && self.unacknowledged.get() > 0);
     }
 
@@ -235,10 +253,8 @@ impl Tracker<'_> {
 }
 
 impl Drop for Ending {
-    /// Whoever sees the end finds its reason, and can start another tracker.
     fn drop(&mut self) {
-        drop((self.unfinished.take(), self.claim.take()));
         self.outbox.close();
-        self.context.finished.raise();
+        self.finished.raise();
     }
 }
