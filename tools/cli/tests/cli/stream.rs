@@ -1,15 +1,18 @@
 //! `blockyard stream`.
 
 use std::fs;
-use std::io::{BufRead, BufReader, BufWriter, Lines, Write};
+use std::io::{BufRead, BufReader, BufWriter, Lines, Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::process::{Child, ChildStderr};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
+use std::process::{Child, ChildStderr, Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
 
-use crate::sandbox::Sandbox;
+use crate::sandbox::{Run, Sandbox};
 
 /// A run that is under way. It is killed if the test fails.
 struct Live {
@@ -19,7 +22,11 @@ struct Live {
 
 impl Live {
     fn start(sandbox: &Sandbox, line: &str) -> Self {
-        let mut child = sandbox.command(line).spawn().unwrap();
+        Self::spawn(sandbox.command(line))
+    }
+
+    fn spawn(mut command: Command) -> Self {
+        let mut child = command.spawn().unwrap();
         Self { messages: BufReader::new(child.stderr.take().unwrap()).lines(), child }
     }
 
@@ -55,17 +62,46 @@ fn written(sandbox: &Sandbox) -> String {
     String::from_utf8(sandbox.snapshot("out").into_values().flatten().flatten().collect()).unwrap()
 }
 
+/// A script in which `$0` is the binary.
+fn shell(sandbox: &Sandbox, script: &str) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", script, env!("CARGO_BIN_EXE_blockyard")]);
+    command.current_dir(sandbox.path(".")).env("TMPDIR", sandbox.path("."));
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+fn run_shell(sandbox: &Sandbox, script: &str) -> Run {
+    Run(shell(sandbox, script).output().unwrap())
+}
+
+/// Leaves an unacknowledged batch of `text` in the store `s`.
+fn leave_batch(sandbox: &Sandbox, text: &str) {
+    sandbox.write("input", text);
+    let script = "$0 stream - --dir s --batch-interval 24h <input >/dev/full";
+    run_shell(sandbox, script).fails("cannot write to stdout");
+}
+
 #[test]
 fn stdin_comes_out_as_clean_lines_with_a_line_about_each_batch() {
     let sandbox = Sandbox::new();
     let input = b"\xef\xbb\xbfone\r\n\ntoo long\n\xfftwo\nlast";
-    let run = sandbox.feed("stream - --max-line 4 --batch-interval 1H", input).succeeds();
+    let run = sandbox.feed("stream - --max-line 4 --batch-interval 1H", input);
+    let run = run.fails("blockyard: skipped a record from the input: it is longer than 4 bytes");
     assert_eq!(run.0.stdout, b"one\n\n\xfftwo\nlast\n");
-    run.says("warning: skipped a line from the input: it is longer than 4 bytes")
+    run.says("warning: skipped a record from the input: it is longer than 4 bytes")
         .says("Z: 4 records, 16 B, delay ")
         .says(" records/s")
         .says("4 records in all, 16 B; skipped 1 over-long line");
     assert_eq!(sandbox.names("."), [""; 0], "the temporary store is gone");
+}
+
+#[test]
+fn a_line_of_16_mib_arrives() {
+    let sandbox = Sandbox::new();
+    let input = format!("a\n{}\nb\n", "x".repeat(16 << 20));
+    sandbox.feed("stream - --out out", input.as_bytes()).succeeds();
+    assert!(written(&sandbox) == input);
 }
 
 #[test]
@@ -80,7 +116,7 @@ fn runs_in_quick_succession_add_files_in_order_and_an_empty_one_adds_none() {
 
 #[test]
 fn a_signal_stops_it_once_everything_received_is_written() {
-    for (signal, io) in [(Signal::INT, "auto"), (Signal::TERM, "blocking")] {
+    for (signal, io) in [(Signal::INT, "auto"), (Signal::TERM, "blocking"), (Signal::HUP, "auto")] {
         let sandbox = Sandbox::new();
         let line = format!("stream --listen 127.0.0.1:0 --batch-interval 1h --out out --io {io}");
         let mut live = Live::start(&sandbox, &line);
@@ -89,6 +125,58 @@ fn a_signal_stops_it_once_everything_received_is_written() {
         assert_eq!(live.stop(signal), "4 B; dropped 1 incomplete line");
         assert_eq!(written(&sandbox), "a\nb\n");
     }
+}
+
+#[test]
+fn under_nohup_a_hangup_stops_nothing() {
+    let sandbox = Sandbox::new();
+    let script = "trap '' HUP; exec $0 stream --listen 127.0.0.1:0 --out out";
+    let mut live = Live::spawn(shell(&sandbox, script));
+    let mut socket = live.connect();
+    kill_process(Pid::from_child(&live.child), Signal::HUP).unwrap();
+    socket.write_all(b"a\n").unwrap();
+    assert!(live.says("blockyard: ").starts_with("batch "));
+}
+
+#[test]
+fn more_clients_than_descriptors_wait_and_every_line_arrives() {
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+    let sandbox = Sandbox::new();
+    let script = "ulimit -n 1024; exec $0 stream --listen 127.0.0.1:0 --shards 2 --dir s --out out";
+    let mut live = Live::spawn(shell(&sandbox, script));
+    let address = live.says("listening on ");
+    let client = |number| {
+        let mut socket = TcpStream::connect(&address).unwrap();
+        socket.write_all(format!("{number}\n").as_bytes()).map(|()| socket).unwrap()
+    };
+    let _staying: Vec<_> = (0..1020).map(client).collect();
+    live.says("a client waits");
+    live.stop(Signal::TERM);
+    let mut numbers: Vec<u32> = written(&sandbox).lines().map(|it| it.parse().unwrap()).collect();
+    numbers.sort();
+    assert_eq!(numbers, Vec::from_iter(0..1020));
+}
+
+#[test]
+fn a_limit_on_file_size_is_an_error() {
+    let sandbox = Sandbox::new();
+    sandbox.write("input", "a line\n".repeat(3_000_000));
+    let script = "ulimit -f 1; exec $0 stream - --out out <input";
+    run_shell(&sandbox, script).fails("File too large");
+}
+
+#[test]
+fn a_non_blocking_stdout_is_waited_for() {
+    let (sandbox, input) = (Sandbox::new(), "a line\n".repeat(300_000));
+    sandbox.write("input", &input);
+    let (mut ours, theirs) = UnixStream::pair().unwrap();
+    theirs.set_nonblocking(true).unwrap();
+    let mut command = shell(&sandbox, "exec $0 stream - <input");
+    command.stdout(OwnedFd::from(theirs));
+    let (mut live, mut output) = (Live::spawn(command), String::new());
+    ours.read_to_string(&mut output).unwrap();
+    assert!(live.child.wait().unwrap().success() && output == input);
 }
 
 #[test]
@@ -144,17 +232,79 @@ fn a_batch_that_could_not_be_written_is_kept_for_the_next_run() {
 }
 
 #[test]
-fn a_damaged_block_is_reported_and_does_not_block_the_store() {
+fn a_file_with_a_batchs_name_counts_as_that_batch_only_if_it_has_its_lines() {
     let sandbox = Sandbox::new();
-    let mut live = Live::start(&sandbox, "stream --listen 127.0.0.1:0 --dir s --out out");
-    let mut socket = live.connect();
-    fs::remove_dir(sandbox.path("out")).unwrap();
-    socket.write_all(b"a line to damage\n").unwrap();
-    live.child.wait().unwrap();
-    sandbox.damage(b"a line to damage");
-    let run = sandbox.feed("stream - --dir s", b"next\n").fails("lost 1 line in damaged blocks");
-    assert_eq!(run.stdout(), "next\n");
-    sandbox.run("stream - --dir s").succeeds();
+    leave_batch(&sandbox, "ours\n");
+    // Each copy of the store has the same batch.
+    let replay = "cp -a s copy && umask 027 && $0 stream - --dir copy --out out && rm -r copy";
+    run_shell(&sandbox, replay).succeeds();
+    let path = format!("out/{}", sandbox.names("out")[0]);
+    assert_eq!(fs::metadata(sandbox.path(&path)).unwrap().permissions().mode() & 0o777, 0o640);
+    for (found, expected) in [("ours\n", "ours\n"), ("", "ours\n"), ("else\n", "else\nours\n")] {
+        sandbox.write(&path, found);
+        run_shell(&sandbox, replay).succeeds();
+        assert_eq!(written(&sandbox), expected);
+    }
+}
+
+#[test]
+fn a_replay_to_a_file_joins_no_line_to_half_a_line() {
+    for (left, ended) in [("", ""), ("first\n", ""), ("first\nsec", "ond\n"), ("other", "\n")] {
+        let sandbox = Sandbox::new();
+        leave_batch(&sandbox, "first\nsecond\n");
+        sandbox.write("log", left);
+        run_shell(&sandbox, "$0 stream - --dir s >>log").succeeds();
+        let log = fs::read_to_string(sandbox.path("log")).unwrap();
+        assert_eq!(log, format!("{left}{ended}first\nsecond\n"));
+    }
+}
+
+#[test]
+fn a_replay_to_a_pipe_joins_no_line_to_half_a_line() {
+    for len in [98, 100_000] {
+        let (sandbox, line) = (Sandbox::new(), "x".repeat(len));
+        leave_batch(&sandbox, &format!("{line}\n").repeat(1_000_000 / len));
+        let mut live = Live::start(&sandbox, "stream - --dir s");
+        let (mut pipe, mut output) = (live.child.stdout.take().unwrap(), vec![0; 10]);
+        pipe.read_exact(&mut output).unwrap();
+        drop(live);
+        pipe.read_to_end(&mut output).unwrap();
+        let output = String::from_utf8(output).unwrap() + &sandbox.run("stream - --dir s").stdout();
+        assert!(output.len() > 900_000 && output.lines().all(|it| it.len() <= len));
+        assert!(len > 4096 || output.lines().all(|it| it == line));
+    }
+}
+
+#[test]
+fn a_block_that_cannot_be_read_is_kept_until_it_can_or_is_removed_by_name() {
+    for is_mended in [true, false] {
+        let sandbox = Sandbox::new();
+        leave_batch(&sandbox, "a line to damage\n");
+        let id = sandbox.run("ls --dir s").stdout().trim().to_owned();
+        sandbox.damage(b"a line to damage");
+        sandbox.run("stream - --dir s --out out").fails(&format!("blockyard rm {id}"));
+        assert_eq!(sandbox.names("out"), [""; 0]);
+        if is_mended {
+            sandbox.damage(b"` line to damage");
+            assert_eq!(sandbox.run("stream - --dir s").succeeds().stdout(), "a line to damage\n");
+        } else {
+            sandbox.run(&format!("rm --dir s {id}")).succeeds();
+            let run = sandbox.feed("stream - --dir s", b"next\n").fails("lost 1 line");
+            assert_eq!(run.stdout(), "next\n");
+        }
+        assert_eq!(sandbox.run("stream - --dir s").succeeds().stdout(), "");
+    }
+}
+
+#[test]
+fn damaged_state_is_discarded_only_by_name() {
+    let (sandbox, name) = (Sandbox::new(), "stream/report/00000000000000000000");
+    leave_batch(&sandbox, "kept\n");
+    // The end of the report: 5 bytes, 1 record, lines, and no metadata.
+    sandbox.damage(b"\x05\0\0\0\0\0\0\0\x01\0\0\0\0\xff\xff");
+    sandbox.run("stream - --dir s").fails(name).says("--discard-state");
+    let run = sandbox.run(&format!("stream - --dir s --discard-state {name}")).succeeds();
+    assert_eq!(run.stdout(), "kept\n");
 }
 
 #[test]

@@ -1,23 +1,29 @@
-mod sink;
+mod consumer;
+mod files;
+mod lines;
+mod signals;
+mod stdout;
 
+use std::io;
 use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{io, process, thread};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use blockyard::ErrorKind;
 use blockyard::blocking::Engine;
 use blockyard::stream::{
-    Batch, Builder, MAX_PUSH_BYTES, PidRateEstimator, ReaderReceiver, ReceiverTracker, StreamStats,
-    TcpClientReceiver, TcpListenerReceiver,
+    Builder, MAX_PUSH_BYTES, PidRateEstimator, ReaderReceiver, ReceiverTracker, TcpClientReceiver,
+    TcpListenerReceiver,
 };
 use clap::{ArgGroup, value_parser};
-use tokio::signal::unix::{SignalKind, signal};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::prelude::*;
 
-use self::sink::Sink;
+use self::consumer::Consumer;
+use self::signals::Signals;
 use crate::output::{self, count};
 use crate::size;
 use crate::store::{StoreArgs, with_engine};
@@ -27,7 +33,7 @@ const BLOCK_INTERVAL: Duration = Duration::from_millis(200);
 /// Gather lines from sockets or stdin into micro-batches
 ///
 /// Each batch's lines go to stdout, or to a file in --out, and a line about it goes to stderr.
-/// Ctrl-C, SIGTERM or the end of stdin stops it once all that it has received is written.
+/// Ctrl-C, SIGTERM, SIGHUP or the end of stdin stops it once all that it has received is written.
 ///
 /// With --dir the store is persistent, and created if need be: what a crash interrupts is written by
 /// the next run, and no line is written to --out twice.
@@ -62,9 +68,9 @@ pub struct Args {
     #[arg(long, value_name = "TIME", value_parser = parse_interval)]
     block_interval: Option<Duration>,
 
-    /// Skip lines longer than this, with a warning
-    #[arg(long, value_name = "SIZE", default_value = "1MiB", value_parser = parse_line_limit)]
-    max_line: usize,
+    /// Skip lines longer than this, and fail at the end [default: 16MiB, or what --disk-quota fits]
+    #[arg(long, value_name = "SIZE", value_parser = parse_line_limit)]
+    max_line: Option<usize>,
 
     /// Read at most this many lines a second
     #[arg(long, value_name = "N")]
@@ -78,10 +84,15 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     max_backlog: Option<u64>,
 
-    /// Close connections beyond this many [default: 1024]
+    /// Let clients beyond this many wait [default: 1024]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     #[arg(conflicts_with_all = ["stdin", "connect"])]
     max_connections: Option<u32>,
+
+    /// Give up this piece of the stored state, such as stream/head, if it cannot be read. Lines can
+    /// then be written twice, or out of order
+    #[arg(long, value_name = "NAME")]
+    discard_state: Vec<String>,
 
     #[command(flatten)]
     store: StoreArgs,
@@ -103,28 +114,34 @@ fn parse_line_limit(text: &str) -> Result<usize, String> {
 
 pub fn run(args: Args) -> Result<()> {
     show_warnings();
+    // Each client takes a descriptor, and the soft limit is low only for the sake of `select`.
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
     let (builder, greeting) = args.builder()?;
-    let sink = Sink::new(args.out.as_deref())?;
+    let is_kept = args.store.has_dirs();
+    let mut consumer = Consumer::new(args.out.as_deref(), args.batch_interval, is_kept)?;
+    let signals = Signals::catch().context("cannot watch for signals")?;
     let work = |engine: &Engine| {
-        let signals = Signals::catch()?;
-        let (tracker, batches) = builder.blocking_start(engine.as_async())?;
-        signals.stop(tracker.clone())?;
-        greeting.inspect(|greeting| output::tell(greeting));
-
-        let (mut totals, mut lost_lines) = ((0, 0), 0);
-        for batch in batches.blocking() {
-            let batch = batch?;
-            lost_lines += sink.write(&batch)?;
-            let line = describe(&batch, args.batch_interval);
-            totals = (totals.0 + batch.records(), totals.1 + batch.size());
-            batch.blocking_ack()?;
-            output::tell(line);
+        // No input is taken until what an earlier run left is written, since that can fail.
+        if is_kept {
+            let replay =
+                args.discard_state.iter().fold(ReceiverTracker::builder(), Builder::discard_state);
+            let (tracker, batches) =
+                replay.blocking_start(engine.as_async()).map_err(add_remedy)?;
+            consumer.consume(engine, &tracker, batches)?;
         }
-        output::tell(summarize(totals, &tracker.stats()));
-        ensure!(lost_lines == 0, "lost {} in damaged blocks", count(lost_lines, "line"));
+        let (tracker, batches) = builder.blocking_start(engine.as_async())?;
+        signals.direct_to(&tracker);
+        greeting.inspect(|greeting| output::tell(greeting));
+        let outcome = consumer.consume(engine, &tracker, batches);
+        output::tell(consumer.summary(&tracker.stats()));
+        outcome?;
+        let lost = consumer.lost_lines;
+        ensure!(lost == 0, "lost {} in damaged blocks", count(lost, "line"));
+        ensure!(!signals.ran_out_of_cpu_time(), "reached the limit on CPU time (ulimit -t)");
         Ok(())
     };
-    match args.store.has_dirs() {
+    match is_kept {
         true => args.store.open_or_create(work),
         false => with_engine(args.store.config().dirs(args.store.dirs_or_temp()), work),
     }
@@ -135,8 +152,10 @@ impl Args {
     fn builder(&self) -> Result<(Builder, Option<String>)> {
         let mut builder = ReceiverTracker::builder()
             .batch_interval(self.batch_interval)
-            .block_interval(self.block_interval.unwrap_or(BLOCK_INTERVAL.min(self.batch_interval)))
-            .max_record_bytes(self.max_line);
+            .block_interval(self.block_interval.unwrap_or(BLOCK_INTERVAL.min(self.batch_interval)));
+        if let Some(bytes) = self.max_line {
+            builder = builder.max_record_bytes(bytes);
+        }
         if let Some(rate) = self.max_rate {
             builder = builder.max_rate(rate);
         }
@@ -161,31 +180,13 @@ impl Args {
     }
 }
 
-/// The delay runs from the end of the batch's interval until now, when it has been written.
-fn describe(batch: &Batch, interval: Duration) -> String {
-    format!(
-        "batch {}: {}, {}, delay {} ms, {:.0} records/s",
-        humantime::format_rfc3339_millis(batch.time()),
-        count(batch.records(), "record"),
-        size::show(batch.size()),
-        batch.time().elapsed().unwrap_or_default().as_millis(),
-        batch.records() as f64 / interval.as_secs_f64(),
-    )
-}
-
-fn summarize((records, bytes): (u64, u64), stats: &StreamStats) -> String {
-    let mut summary = format!("{} in all, {}", count(records, "record"), size::show(bytes));
-    for input in &stats.inputs {
-        let faults = [
-            ("skipped", input.oversized_records, "over-long line"),
-            ("dropped", input.cut_off_records, "incomplete line"),
-            ("refused", input.refused_connections, "connection"),
-        ];
-        for (verb, number, noun) in faults.into_iter().filter(|fault| fault.1 > 0) {
-            summary += &format!("; {verb} {}", count(number, noun));
-        }
+fn add_remedy(error: blockyard::Error) -> anyhow::Error {
+    let is_damage = matches!(error.kind(), ErrorKind::Corrupt | ErrorKind::Lost);
+    match error.block() {
+        Some(id) if is_damage => anyhow!("{error}; `blockyard rm {id}` on this store gives it up"),
+        None if is_damage => anyhow!("{error}; --discard-state NAME gives one up"),
+        _ => error.into(),
     }
-    summary
 }
 
 /// The streams warn of skipped lines and failed connections as they happen.
@@ -200,37 +201,4 @@ fn show_warnings() {
         .with(plain.fmt_fields(message).with_writer(io::stderr).log_internal_errors(false))
         .with(Targets::new().with_target("blockyard::stream", LevelFilter::WARN))
         .init();
-}
-
-/// SIGINT and SIGTERM. One that comes before the streams have started is kept for them.
-struct Signals {
-    runtime: tokio::runtime::Runtime,
-    caught: [tokio::signal::unix::Signal; 2],
-}
-
-impl Signals {
-    fn catch() -> io::Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().build()?;
-        let listen = |kind| runtime.block_on(async { signal(kind) });
-        let caught = [listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?];
-        Ok(Self { runtime, caught })
-    }
-
-    /// The first signal stops `tracker` gracefully, and a second ends the process.
-    fn stop(self, tracker: ReceiverTracker) -> io::Result<()> {
-        let Self { runtime, caught: [mut interrupt, mut terminate] } = self;
-        let mut next = move || {
-            runtime.block_on(async {
-                tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-            })
-        };
-        let watch = move || {
-            next();
-            tracker.stop();
-            output::tell("stopping once what was received is written; interrupt again to quit now");
-            next();
-            process::exit(1)
-        };
-        thread::Builder::new().spawn(watch).map(drop)
-    }
 }
