@@ -90,7 +90,7 @@ impl<T: Clone + Send + Sync + 'static> Flights<T> {
                 let (flights, validity) = (Self(self.0.clone()), Validity::default());
                 let landing = Landing { flights, id: id.clone(), validity: validity.clone() };
                 let flight = landing.after(work(validity.clone())).boxed().shared();
-                // A flight that all its callers have left may still have its put in a shard's queue.
+                // The flight that this replaces has no callers left, but may have a put in a shard's queue.
                 let left =
                     flight.downgrade().and_then(|weak| table.insert(id.clone(), (validity, weak)));
                 left.inspect(|(validity, _)| validity.void());

@@ -33,6 +33,7 @@ mod level;
 pub mod limits;
 mod memory;
 mod offload;
+mod pool;
 mod serial;
 mod shard;
 mod size;

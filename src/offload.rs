@@ -1,9 +1,12 @@
 //! Callers' code and the shards' threads, where slow work would stall every block that they own.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 
 use futures_util::future::LocalBoxFuture;
+use tokio::sync::oneshot;
 
+use crate::pool::Pool;
 use crate::{Error, ErrorKind, Result};
 
 /// Makes a caller's task, on the thread that will run it.
@@ -12,10 +15,34 @@ pub(crate) type MakeTask = Box<dyn FnOnce() -> LocalBoxFuture<'static, ()> + Sen
 thread_local! {
     static IS_SHARD: Cell<bool> = const { Cell::new(false) };
     static HOSTS_CALLERS: Cell<bool> = const { Cell::new(false) };
+    static POOL: RefCell<Option<Rc<Pool>>> = const { RefCell::new(None) };
 }
 
 pub(crate) fn become_shard_thread() {
     IS_SHARD.set(true);
+}
+
+/// Runs `work` with a pool for this thread, and waits for all that was given to the pool.
+pub(crate) fn with_pool<T>(work: impl FnOnce() -> T) -> T {
+    POOL.set(Some(Rc::default()));
+    let outcome = work();
+    drop(POOL.take());
+    outcome
+}
+
+/// Starts `work` on this thread's pool, or without one does it now. The receiver fails if it panics.
+pub(crate) fn on_pool<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> oneshot::Receiver<T> {
+    // The work may run here, and call this again.
+    match POOL.try_with(|pool| pool.borrow().clone()).ok().flatten() {
+        Some(pool) => pool.spawn(work),
+        None => {
+            let (sender, receiver) = oneshot::channel();
+            drop(sender.send(work()));
+            receiver
+        }
+    }
 }
 
 pub(crate) fn on_shard_thread() -> bool {
@@ -32,23 +59,18 @@ pub(crate) fn hosts_callers() -> bool {
     HOSTS_CALLERS.get()
 }
 
-/// Runs `work` here, or on the runtime's pool if this is a shard's thread.
+/// Runs `work` here, or on the pool if this is a shard's thread.
 pub(crate) async fn off_shard<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T> {
-    if !on_shard_thread() {
-        return Ok(work());
-    }
     let panicked =
         |_| Error::new(ErrorKind::Panicked, "a value's serializer or destructor panicked");
-    tokio::task::spawn_blocking(work).await.map_err(panicked)
+    on_pool(work).await.map_err(panicked)
 }
 
-/// Drops `value` here, or soon on the runtime's pool if this is a shard's thread.
+/// Drops `value` here, or soon on the pool if this is a shard's thread.
 pub(crate) fn drop_off_shard(value: impl Send + 'static) {
-    if on_shard_thread()
-        && let Ok(runtime) = tokio::runtime::Handle::try_current()
-    {
-        runtime.spawn_blocking(move || drop(value));
+    if on_shard_thread() {
+        drop(on_pool(move || drop(value)));
     }
 }

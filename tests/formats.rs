@@ -2,13 +2,13 @@
 
 mod support;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use blockyard::StorageLevel::{DiskOnly, MemoryAndDisk};
 use blockyard::stream::{Exit, Receiver, ReceiverSupervisor, ReceiverTracker};
-use blockyard::{BoxError, Config, Engine, PutOptions, SyncMode};
-use support::{Sandbox, copy_tree};
+use blockyard::{BoxError, Config, Engine, ErrorKind, PutOptions, SyncMode};
+use support::{Sandbox, assert_fails, copy_tree, snapshot};
 
 const SIZES: [usize; 6] = [0, 1, 300, 4096, 70_000, 140_000];
 const LINES: [&str; 2] = ["first", "second"];
@@ -22,6 +22,15 @@ fn config(root: &Path) -> Config {
 /// Spelt out here, because a library's random numbers may change between its releases.
 fn contents(size: usize) -> Vec<u8> {
     (0..size).map(|at| (at % 251 + at / 4093 + size) as u8).collect()
+}
+
+/// Only its protection keeps such a block from expiring at once.
+fn protected() -> PutOptions {
+    PutOptions::new(DiskOnly).ttl(Duration::ZERO).protected()
+}
+
+fn cache_config(root: &Path) -> Config {
+    Config::new().dir(root.join("cache")).shards(1).segment_size(64 << 10)
 }
 
 /// Pushes one block and stays, unless the store says that it has been pushed.
@@ -56,6 +65,7 @@ async fn write_a_store() -> blockyard::Result<()> {
         engine.put(format!("sized/{size}"), contents(size), options).await?;
     }
     assert!(engine.put_iterator("rdd_1_2", [(1u32, "é".to_owned())], DiskOnly).await?.is_stored());
+    engine.put("protected", "", protected()).await?;
     engine.broadcast(3).store(&vec![2u64, 3, 500]).await?;
     let mut output = engine.map_output_writer(4, 5, 3, DiskOnly)?;
     output.write(1, b"partition").await?;
@@ -65,18 +75,23 @@ async fn write_a_store() -> blockyard::Result<()> {
     let _unacknowledged = batches.recv().await?;
     // A copy of a running store has open segments too.
     copy_tree(&root.join("live"), &root.join("store"));
-    engine.stop().await
+    engine.stop().await?;
+
+    let cache = Engine::open(cache_config(&root.join("store")).cache(1 << 20)).await?;
+    cache.put("cached", "bytes", DiskOnly).await?;
+    cache.stop().await
 }
 
-#[tokio::test]
-async fn a_store_of_format_1_opens_whole() -> blockyard::Result<()> {
-    let sandbox = Sandbox::new();
+fn copy_of(format: &str, sandbox: &Sandbox) -> PathBuf {
     let root = sandbox.join("store");
-    copy_tree(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/format-1"), &root);
-    let engine = Engine::open(config(&root).create_if_missing(false)).await?;
-    let report = engine.verify(|_| ()).await?;
-    assert_eq!((report.blocks, report.damaged.len(), report.findings), (10, 0, vec![]));
+    copy_tree(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(format), &root);
+    root
+}
 
+async fn open_whole(config: Config, blocks: u64) -> blockyard::Result<Engine> {
+    let engine = Engine::open(config.create_if_missing(false)).await?;
+    let report = engine.verify(|_| ()).await?;
+    assert_eq!((report.blocks, report.damaged.len(), report.findings), (blocks, 0, vec![]));
     assert!(!engine.contains("removed").await?);
     for size in SIZES {
         let block = engine.get(format!("sized/{size}")).await?.unwrap();
@@ -88,6 +103,10 @@ async fn a_store_of_format_1_opens_whole() -> blockyard::Result<()> {
     let output = engine.map_output(4, 5).await?.unwrap();
     assert!(output.lengths().eq([0, 9, 0]) && output.read(0..3).await? == b"partition"[..]);
 
+    Ok(engine)
+}
+
+async fn finish_its_batch(engine: Engine) -> blockyard::Result<()> {
     let (_tracker, mut batches) =
         ReceiverTracker::builder().receiver(Source).start(&engine).await?;
     let batch = batches.recv().await?.unwrap();
@@ -95,4 +114,38 @@ async fn a_store_of_format_1_opens_whole() -> blockyard::Result<()> {
     batch.ack().await?;
     assert!(batches.recv().await?.is_none());
     engine.stop().await
+}
+
+#[tokio::test]
+async fn a_store_of_format_1_opens_whole_before_and_after_its_upgrade() -> blockyard::Result<()> {
+    let sandbox = Sandbox::new();
+    let root = copy_of("format-1", &sandbox);
+    let format = || std::fs::read(root.join("a/blockyard-store/manifest.0")).unwrap()[16];
+    let before = snapshot(&root);
+    open_whole(config(&root).read_only(true), 10).await?.stop().await?;
+    assert_eq!(snapshot(&root), before);
+
+    let engine = open_whole(config(&root), 10).await?;
+    engine.put("plain", "", DiskOnly).await?;
+    assert_eq!(format(), 1);
+    engine.put("protected", "", protected()).await?;
+    assert_eq!(format(), 2);
+    engine.stop().await?;
+    finish_its_batch(open_whole(config(&root), 12).await?).await
+}
+
+#[tokio::test]
+async fn a_store_of_format_2_opens_whole() -> blockyard::Result<()> {
+    let sandbox = Sandbox::new();
+    let root = copy_of("format-2", &sandbox);
+    let cache = Engine::open(cache_config(&root).persistent(SyncMode::Always)).await?;
+    assert_eq!(cache.stats().await?.disk_quota, Some(1 << 20));
+    assert!(cache.get("cached").await?.unwrap() == b"bytes"[..]);
+
+    let engine = open_whole(config(&root), 11).await?;
+    assert!(engine.contains("protected").await?);
+    let misread =
+        async { engine.get_values::<(i32, String)>("rdd_1_2").await?.unwrap().collect().await };
+    assert_fails(misread.await, ErrorKind::WrongType, &[]);
+    finish_its_batch(engine).await
 }

@@ -53,11 +53,11 @@ mod faults {
     use std::hint::black_box;
     use std::task::Waker;
 
-    use crate::arena::{Arena, PAGE, Piece};
+    use crate::arena::{AddressSpace, Arena, PAGE, Piece};
 
     /// Reads the byte at `offset` from a piece of `len` bytes, after `harm` has had the piece.
     fn read(len: usize, offset: usize, harm: impl FnOnce(&mut Option<Piece>)) {
-        let mut arena = Arena::elastic(4 * PAGE, Waker::noop().clone()).unwrap();
+        let mut arena = Arena::elastic(AddressSpace::new(4 * PAGE).unwrap(), Waker::noop().clone());
         let mut piece = arena.allocate_contiguous(len);
         let address = piece.as_ref().unwrap().as_ptr().expose_provenance();
         harm(&mut piece);

@@ -20,37 +20,50 @@ const POPULATE_FROM_BYTES: usize = 128 << 10;
 /// A block this long would not stay in a core's own cache anyway.
 const UNCACHED_FROM_BYTES: usize = 512 << 10;
 
-/// A range of address space. It stays mapped until its arena and every piece are gone.
-pub(super) struct Region {
-    mapping: NonNull<libc::c_void>,
+/// A range of address space. It stays mapped until its arenas and every piece are gone.
+pub(super) struct Mapping {
+    start: NonNull<libc::c_void>,
     mapped_len: usize,
-    /// The first usable byte: the mapping's first huge-page boundary.
+    /// The first usable byte: the first huge-page boundary.
     base: NonNull<u8>,
     len: usize,
-    /// The ranges of dropped pieces, which only the owning shard makes free again.
-    pub returned: SegQueue<Range<usize>>,
-    owner: Option<Waker>,
     is_for_io: bool,
 }
 
 // SAFETY: the pointers name a mapping that any thread may use, and its bytes are reached only
 // through pieces, which never overlap.
-unsafe impl Send for Region {}
+unsafe impl Send for Mapping {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Region {}
+unsafe impl Sync for Mapping {}
+
+/// What one arena's pieces share. Arenas on one mapping would otherwise fight over its count of owners.
+pub(super) struct Region {
+    pub mapping: Arc<Mapping>,
+    /// The ranges of dropped pieces, which only the owning shard makes free again.
+    pub returned: SegQueue<Range<usize>>,
+    /// It is woken when a piece comes back.
+    owner: Option<Waker>,
+}
 
 impl Region {
-    /// Reserves `len` bytes, which take memory only once touched. `owner` is woken when a piece
-    /// comes back. A region that `is_for_io` is in huge pages.
-    pub fn map(len: usize, is_for_io: bool, owner: Option<Waker>) -> io::Result<Arc<Self>> {
+    pub fn new(mapping: Arc<Mapping>, owner: Option<Waker>) -> Arc<Self> {
+        Arc::new(Self { mapping, returned: SegQueue::new(), owner })
+    }
+}
+
+impl Mapping {
+    /// Reserves `len` bytes, which take memory only once touched. If it `is_for_io`, it is in huge
+    /// pages.
+    pub fn new(len: usize, is_for_io: bool) -> io::Result<Arc<Self>> {
         let mapped_len = len + HUGE_PAGE;
         let protection = libc::PROT_READ | libc::PROT_WRITE;
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
         // SAFETY: a new anonymous mapping at an address that the kernel picks aliases nothing.
         let address = unsafe { libc::mmap(ptr::null_mut(), mapped_len, protection, flags, -1, 0) };
-        let mapping = NonNull::new(address)
+        let start = NonNull::new(address)
             .filter(|_| address != libc::MAP_FAILED)
             .ok_or_else(io::Error::last_os_error)?;
+
         let page_size = if is_for_io { libc::MADV_HUGEPAGE } else { libc::MADV_NOHUGEPAGE };
         // Direct I/O into memory that a fork has just made copy-on-write can be lost.
         for advice in [libc::MADV_DONTFORK, page_size] {
@@ -59,10 +72,9 @@ impl Region {
         }
         let skipped = address.addr().next_multiple_of(HUGE_PAGE) - address.addr();
         // SAFETY: `skipped` is below the HUGE_PAGE bytes mapped beyond `len`.
-        let base = unsafe { mapping.cast::<u8>().add(skipped) };
+        let base = unsafe { start.cast::<u8>().add(skipped) };
         checker::forbid(address.addr(), mapped_len);
-        let returned = SegQueue::new();
-        Ok(Arc::new(Self { mapping, mapped_len, base, len, returned, owner, is_for_io }))
+        Ok(Arc::new(Self { start, mapped_len, base, len, is_for_io }))
     }
 
     /// Gives the memory behind `range` back to the kernel, whole pages of the host only.
@@ -88,10 +100,10 @@ impl Region {
     }
 }
 
-impl Drop for Region {
+impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: every piece holds the region, so none is left to point into the mapping.
-        unsafe { libc::munmap(self.mapping.as_ptr(), self.mapped_len) };
+        // SAFETY: every piece holds the mapping, so none is left to point into it.
+        unsafe { libc::munmap(self.start.as_ptr(), self.mapped_len) };
     }
 }
 
@@ -108,16 +120,16 @@ impl Piece {
     /// # Safety
     /// No other live piece may overlap `offset..offset + len`.
     pub(super) unsafe fn claim(region: &Arc<Region>, offset: usize, len: usize) -> Self {
-        assert!(offset + len <= region.len, "a piece lies within its region");
+        assert!(offset + len <= region.mapping.len, "a piece lies within its mapping");
         let piece = Self { region: region.clone(), offset, len, held: len };
         // The checker does not see io_uring fill a buffer.
-        checker::allocated(piece.address(), len, region.is_for_io);
+        checker::allocated(piece.address(), len, region.mapping.is_for_io);
         piece
     }
 
     /// A page-aligned piece that is a whole mapping, unmapped when it is dropped.
     pub fn standalone(len: usize) -> io::Result<Self> {
-        let region = Region::map(len, true, None)?;
+        let region = Region::new(Mapping::new(len, true)?, None);
         // SAFETY: the region is new.
         Ok(unsafe { Self::claim(&region, 0, len) })
     }
@@ -171,7 +183,7 @@ impl Piece {
     }
 
     fn address(&self) -> usize {
-        self.region.base.addr().get() + self.offset
+        self.region.mapping.base.addr().get() + self.offset
     }
 
     fn give_back(&self, part: Range<usize>) {
@@ -188,7 +200,9 @@ impl Deref for Piece {
     #[inline]
     fn deref(&self) -> &[u8] {
         // SAFETY: the range is mapped, initialised (the kernel zeroes it) and ours alone.
-        unsafe { slice::from_raw_parts(self.region.base.add(self.offset).as_ptr(), self.len) }
+        unsafe {
+            slice::from_raw_parts(self.region.mapping.base.add(self.offset).as_ptr(), self.len)
+        }
     }
 }
 
@@ -196,7 +210,9 @@ impl DerefMut for Piece {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`, and `&mut self` rules out any other borrow.
-        unsafe { slice::from_raw_parts_mut(self.region.base.add(self.offset).as_ptr(), self.len) }
+        unsafe {
+            slice::from_raw_parts_mut(self.region.mapping.base.add(self.offset).as_ptr(), self.len)
+        }
     }
 }
 

@@ -1,7 +1,8 @@
 //! An allocator of off-heap bytes that belongs to one shard. It backs payloads and I/O buffers.
 //!
-//! Every page is in exactly one place: the warm set, the cold set, a piece, or the cell table. A
-//! range goes back to a set only after its piece has been dropped, so pieces never overlap.
+//! Every page is in exactly one place: the cold set that arenas share, or one arena's warm set, piece
+//! or cell table. A range goes back to a set only after its piece has been dropped, so pieces never
+//! overlap.
 
 #![allow(unsafe_code)]
 
@@ -14,14 +15,14 @@ mod uncached;
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 
 use smallvec::SmallVec;
 
 use self::cells::{Cells, Class};
 pub(crate) use self::mapping::Piece;
-use self::mapping::Region;
+use self::mapping::{Mapping, Region};
 use self::runs::FreeRuns;
 pub(crate) use self::uncached::copy_uncached;
 
@@ -30,46 +31,63 @@ pub(crate) const PAGE: usize = 4096;
 
 pub(crate) type Pieces = SmallVec<[Piece; 1]>;
 
+/// Cold pages are taken this many at a time, so that arenas seldom meet on a lock or a page table.
+const BATCH_PAGES: usize = 512;
+
+/// Address space that any number of arenas draw on. Clones share it.
+#[derive(Clone)]
+pub(crate) struct AddressSpace {
+    mapping: Arc<Mapping>,
+    /// Free pages that take no memory.
+    cold: Arc<Mutex<FreeRuns>>,
+}
+
 pub(crate) struct Arena {
+    space: AddressSpace,
     region: Arc<Region>,
+    /// The pages that it has taken from the cold set.
     pages: usize,
     /// Free pages that may still be resident, and so cost no page fault to reuse.
     warm: FreeRuns,
-    /// Free pages that take no memory.
-    cold: FreeRuns,
     cells: Cells,
+}
+
+impl AddressSpace {
+    pub fn new(len: usize) -> io::Result<Self> {
+        let (pages, mut cold) = (len.div_ceil(PAGE), FreeRuns::default());
+        cold.insert(0..pages);
+        Ok(Self { mapping: Mapping::new(pages * PAGE, false)?, cold: Arc::new(cold.into()) })
+    }
+
+    fn cold(&self) -> MutexGuard<'_, FreeRuns> {
+        self.cold.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl Arena {
     /// An arena whose resident size follows its use. `owner` is woken when a piece comes back.
-    pub fn elastic(len: usize, owner: Waker) -> io::Result<Self> {
-        let mut arena = Self::map(len, false, Some(owner))?;
-        arena.cold.insert(0..arena.pages);
-        Ok(arena)
+    pub fn elastic(space: AddressSpace, owner: Waker) -> Self {
+        Self::new(space, Some(owner))
     }
 
     /// An arena that keeps what it has touched, in huge pages, which make direct I/O cheaper.
     pub fn fixed(len: usize) -> io::Result<Self> {
-        let mut arena = Self::map(len, true, None)?;
-        arena.warm.insert(0..arena.pages);
+        let pages = len.div_ceil(PAGE);
+        let space =
+            AddressSpace { mapping: Mapping::new(pages * PAGE, true)?, cold: Arc::default() };
+        let mut arena = Self { pages, ..Self::new(space, None) };
+        arena.warm.insert(0..pages);
         Ok(arena)
     }
 
-    fn map(len: usize, is_for_io: bool, owner: Option<Waker>) -> io::Result<Self> {
-        let pages = len.div_ceil(PAGE);
-        let region = Region::map(pages * PAGE, is_for_io, owner)?;
-        Ok(Self {
-            region,
-            pages,
-            warm: FreeRuns::default(),
-            cold: FreeRuns::default(),
-            cells: Cells::default(),
-        })
+    fn new(space: AddressSpace, owner: Option<Waker>) -> Self {
+        let region = Region::new(space.mapping.clone(), owner);
+        Self { space, region, pages: 0, warm: FreeRuns::default(), cells: Cells::default() }
     }
 
     /// The size of the pages that hold at least one piece.
     pub fn used_bytes(&self) -> usize {
-        (self.pages - self.warm.pages() - self.cold.pages()) * PAGE
+        (self.pages - self.warm.pages()) * PAGE
     }
 
     /// The size of the free pages that may still be resident.
@@ -111,10 +129,21 @@ impl Arena {
                 self.trim(0);
                 continue;
             }
-            let run = self.cold.take_longest()?;
+            let run = {
+                let mut cold = self.space.cold();
+                // Another arena may have freed a longer run meanwhile.
+                cold.take_best_fit(len.div_ceil(PAGE)).or_else(|| cold.take_longest())?
+            };
+            self.pages += run.len();
+            let taken = len.min(run.len() * PAGE);
+            if Class::of(taken).is_some() {
+                // A piece this short must be a cell.
+                self.warm.insert(run);
+                continue;
+            }
             // SAFETY: the run has just been taken from the free ones.
-            pieces.push(unsafe { Piece::claim(&self.region, run.start * PAGE, run.len() * PAGE) });
-            len -= run.len() * PAGE;
+            pieces.push(unsafe { Piece::claim(&self.region, run.start * PAGE, taken) });
+            len -= taken;
         }
         Some(pieces)
     }
@@ -149,8 +178,9 @@ impl Arena {
                 self.warm.insert(kept);
             }
             // SAFETY: the run was free, so no piece overlaps it.
-            unsafe { self.region.release(run.start * PAGE..run.end * PAGE) };
-            self.cold.insert(run);
+            unsafe { self.region.mapping.release(run.start * PAGE..run.end * PAGE) };
+            self.pages -= run.len();
+            self.space.cold().insert(run);
         }
     }
 
@@ -167,7 +197,14 @@ impl Arena {
     }
 
     fn take_run(&mut self, pages: usize) -> Option<Range<usize>> {
-        self.warm.take_best_fit(pages).or_else(|| self.cold.take_best_fit(pages))
+        self.warm.take_best_fit(pages).or_else(|| {
+            let mut cold = self.space.cold();
+            let batch = pages * (BATCH_PAGES / pages).max(1);
+            let run = cold.take_best_fit(batch).or_else(|| cold.take_best_fit(pages))?;
+            self.pages += run.len();
+            self.warm.insert(run);
+            self.warm.take_best_fit(pages)
+        })
     }
 }
 
@@ -204,7 +241,7 @@ mod tests {
     use super::*;
 
     fn arena(pages: usize) -> Arena {
-        Arena::elastic(pages * PAGE, Waker::noop().clone()).unwrap()
+        Arena::elastic(AddressSpace::new(pages * PAGE).unwrap(), Waker::noop().clone())
     }
 
     #[test]
@@ -236,6 +273,29 @@ mod tests {
         arena.collect();
         assert_eq!(arena.used_bytes(), 0);
         assert_eq!(arena.allocate(600 * PAGE).unwrap().len(), 1, "free runs joined again");
+    }
+
+    #[test]
+    fn arenas_on_one_address_space_never_overlap_and_each_can_take_all_of_it() {
+        let space = AddressSpace::new(4000 * PAGE).unwrap();
+        let arena = || Arena::elastic(space.clone(), Waker::noop().clone());
+        let churn = |mark: u8| {
+            let (mut arena, mut random) = (arena(), fastrand::Rng::with_seed(mark.into()));
+            let mut held = Vec::from_iter((0..8).map(|_| Pieces::new()));
+            for _ in 0..2000 {
+                let pieces = &mut held[random.usize(..8)];
+                assert!(pieces.iter().all(|it| it.iter().step_by(64).all(|&byte| byte == mark)));
+                *pieces = arena.allocate(random.usize(..30 * PAGE)).unwrap();
+                pieces.iter_mut().for_each(|piece| piece.fill(mark));
+                arena.collect();
+                arena.trim(random.usize(..20 * PAGE));
+            }
+            drop(held);
+            arena.collect();
+            arena.trim(0);
+        };
+        std::thread::scope(|scope| (1..=3).for_each(|mark| _ = scope.spawn(move || churn(mark))));
+        assert_eq!(arena().allocate(4000 * PAGE).unwrap().len(), 1);
     }
 
     #[test]

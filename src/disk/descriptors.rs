@@ -49,8 +49,14 @@ impl Descriptors {
             return Ok(descriptor.clone());
         }
         let permit = self.permits.clone().acquire_owned().await.ok();
-        let descriptor =
-            Rc::new(Descriptor { file: open_stored(io, path, mode).await?, _permit: permit });
+        let file = match open_stored(io, path, mode).await {
+            // The process is short of descriptors, and the cached ones can be opened again.
+            Err(error) if error.is_host_limit() && !self.cached.take().is_empty() => {
+                open_stored(io, path, mode).await?
+            }
+            opened => opened?,
+        };
+        let descriptor = Rc::new(Descriptor { file, _permit: permit });
         let (mut cached, mut ages) = (self.cached.borrow_mut(), self.ages.borrow_mut());
         if cached.insert(name, descriptor.clone()).is_none() {
             ages.push_back(name);

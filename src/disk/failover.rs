@@ -9,9 +9,13 @@ use super::store::Store;
 use super::{DiskStore, Durability};
 use crate::{Error, ErrorKind, Result};
 
-/// Whether an error speaks of the directory or its device, and not of this process's limits.
+/// Whether an error speaks of the directory or its device, and not of a limit or a refusal that
+/// may pass.
 pub(super) fn is_device_fault(error: &Error) -> bool {
-    error.kind() == ErrorKind::Io && !error.is_host_limit()
+    use std::io::ErrorKind::{ExecutableFileBusy, PermissionDenied, ResourceBusy, TooManyLinks};
+    let refusals = [PermissionDenied, ResourceBusy, ExecutableFileBusy, TooManyLinks];
+    let is_refusal = error.is_host_limit() || refusals.into_iter().any(|it| error.is_os(it));
+    error.kind() == ErrorKind::Io && !is_refusal
 }
 
 impl Store {

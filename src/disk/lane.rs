@@ -259,10 +259,17 @@ impl Lane {
             let Some((tail, offset, bytes)) = first else { return Ok(()) };
             let write = async || self.site.io.write(&tail.file, offset, bytes.clone()).await;
             // Some filesystems need free space even where they have reserved it.
-            let outcome = self.site.with_reserve(self.dir, Right::Relief(0), write).await;
+            let outcome = self
+                .site
+                .store
+                .space
+                .with_reserve(&self.site.io, self.dir, Right::Relief(0), write)
+                .await;
             outcome.map_err(|error| self.site.store.blame(self.dir, error))?;
             let mut state = self.state.borrow_mut();
             state.stranded.remove(0);
+            // Puts must not go on spending the reserve.
+            state.borrowed.get_or_insert(Right::Removal);
             if self.site.is_persistent() {
                 state.note_unsynced(tail);
             }

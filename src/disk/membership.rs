@@ -9,6 +9,7 @@ use super::format::manifest::{CacheState, Eras, Manifest, Member};
 use super::format::names::{self, CENSUS, SEGMENTS, SegmentName};
 use super::manifests::{ManifestFiles, mark_epoch};
 use super::placement::Slot;
+use super::space::{Right, Space};
 use crate::io::{Buffers, Io, Root};
 use crate::stats::{Finding, FindingKind};
 use crate::{Error, ErrorKind, Result};
@@ -68,7 +69,9 @@ impl Membership {
     }
 
     /// Writes the new manifest to every directory. A crash at any step leaves a store that opens.
-    pub async fn begin_epoch(&self, io: &Io) -> Result<()> {
+    ///
+    /// Where data is copied on write, that takes free space, which may have to come from a reserve.
+    pub async fn begin_epoch(&self, io: &Io, space: &Space) -> Result<()> {
         for outdated in self.candidates.iter().filter(|candidate| candidate.is_outdated) {
             match self.is_cache {
                 true => outdated.empty(io).await?,
@@ -76,25 +79,23 @@ impl Membership {
             }
         }
         // Each directory has a durable manifest before another lists it, so a crash leaves none missing.
-        let members = || self.candidates.iter().zip(&self.manifest.members);
-        for (candidate, member) in members() {
+        let members = || self.candidates.iter().zip(&self.manifest.members).enumerate();
+        for (dir, (Candidate { files, .. }, member)) in members() {
             let first = || Manifest {
                 dir: member.dir,
                 epoch: 0,
                 members: Vec::new(),
                 ..self.manifest.clone()
             };
-            candidate
-                .files
-                .secure(io, &candidate.files.manifest.clone().unwrap_or_else(first))
-                .await?;
+            let current = files.manifest.clone().unwrap_or_else(first);
+            let secure = async || files.secure(io, &current).await;
+            space.with_reserve(io, dir, Right::Relief(0), secure).await?;
         }
         // New members go first, so that none is listed while its own manifest is behind.
-        for (candidate, member) in members().rev() {
-            candidate
-                .files
-                .replace(io, &Manifest { dir: member.dir, ..self.manifest.clone() })
-                .await?;
+        for (dir, (Candidate { files, .. }, member)) in members().rev() {
+            let next = Manifest { dir: member.dir, ..self.manifest.clone() };
+            let replace = async || files.replace(io, &next).await;
+            space.with_reserve(io, dir, Right::Relief(0), replace).await?;
         }
         if self.is_cache || self.candidates.len() > 1 {
             for candidate in &self.candidates {

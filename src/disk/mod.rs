@@ -87,6 +87,8 @@ pub(crate) struct DiskSettings {
     pub placement: Placement,
     pub pack_below: u64,
     pub segment_size: u64,
+    /// The process may make no larger file.
+    pub max_file_size: u64,
     pub quota: Option<u64>,
     /// It evicts at the quota, and drops what it cannot trust.
     pub is_cache: bool,

@@ -197,9 +197,10 @@ impl FileWriter {
             let len = (filled + 1).next_multiple_of(CHUNK).min(filled + data.remaining());
             let begun = self.crcs.pop_if(|_| !filled.is_multiple_of(CHUNK)).unwrap_or(0);
             self.crcs.push(body::fill_chunk(&mut buffer[filled..len], &mut data, begun));
-            match len {
-                WRITE_BYTES => self.send(buffer, len).await?,
-                _ => self.partial = Some((buffer, len)),
+            // A caller that stalls after whole chunks holds no buffer here.
+            match len == WRITE_BYTES || (len.is_multiple_of(CHUNK) && !data.has_remaining()) {
+                true => self.send(buffer, len).await?,
+                false => self.partial = Some((buffer, len)),
             }
         }
         Ok(())
@@ -286,7 +287,7 @@ impl FileWriter {
         // It is a guess, so it takes no more than a segment would.
         let ahead = reserved.min(site.settings.segment_size);
         match allocate(needed.max(reserved + ahead).next_multiple_of(PAGE as u64)).await {
-            Err(error) if error.kind() == ErrorKind::DiskFull => {
+            Err(error) if error.kind() == ErrorKind::DiskFull || error.is_host_limit() => {
                 site.with_relief(async || allocate(needed).await).await
             }
             outcome => outcome,

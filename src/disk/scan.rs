@@ -94,6 +94,8 @@ impl SegmentReader<'_> {
             Err(error) if segment.standing == Some(Standing::Sealed) => {
                 return self.read_around_index(len, error).await;
             }
+            // An open segment ends in a blank page, which holds nothing if it cannot be read.
+            Err(error) if is_device_fault(&error) => self.read_index(len).await.unwrap_or(None),
             index => index?,
         };
         let contents = match index {

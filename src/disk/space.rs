@@ -3,12 +3,13 @@
 //! Each directory keeps a preallocated file of somewhat more than its largest segment. A put gets
 //! space only while that file is whole. What frees space may cut it down, and take its place.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use bytes::Bytes;
 use tokio::sync::RwLock;
 
 use super::DiskSettings;
@@ -26,6 +27,7 @@ const LEAST_DRAW_BYTES: u64 = 64 << 10;
 /// about 200 KiB.
 const FIRST_CUT_BYTES: u64 = 4 * PAGE as u64;
 
+const MAX_EXTENT_BYTES: u64 = 1 << 20;
 /// Tombstones for tiny blocks all over the store take this much per segment before any segment holds
 /// enough garbage to compact.
 const TOMBSTONE_BYTES_PER_SEGMENT: u64 = 2 * PAGE as u64;
@@ -62,6 +64,10 @@ pub(super) struct Allotment {
 
 struct Reserve {
     path: PathBuf,
+    /// The process may make no larger file.
+    max_len: u64,
+    /// The filesystem may free an extent only when none of it is left, as btrfs does.
+    needs_small_extents: bool,
     held: Allotment,
     segments: AtomicU64,
     largest_segment: AtomicU64,
@@ -108,7 +114,9 @@ impl Reserve {
         let for_tombstones = self.segments.load(Relaxed) * TOMBSTONE_BYTES_PER_SEGMENT;
         match self.for_compaction(segment_len) {
             0 => 0,
-            for_compaction => for_compaction + 2 * LEAST_DRAW_BYTES + for_tombstones,
+            for_compaction => {
+                self.max_len.min(for_compaction + 2 * LEAST_DRAW_BYTES + for_tombstones)
+            }
         }
     }
 
@@ -132,6 +140,38 @@ impl Reserve {
     async fn cut(&self, io: &Io, len: u64) -> Result<()> {
         io.set_len(&self.open(io).await?, len).await.map(|()| self.held.set(len))
     }
+
+    /// Takes real space for `range`, which ends the file.
+    async fn occupy(&self, io: &Io, file: &File, range: Range<u64>) -> Result<()> {
+        let mut len = range.start;
+        while len < range.end {
+            // The last extents are the smallest, since cuts begin there.
+            let left = range.end - len;
+            let half =
+                (left / 2).next_multiple_of(PAGE as u64).clamp(LEAST_DRAW_BYTES, MAX_EXTENT_BYTES);
+            let end = len + if self.needs_small_extents { half.min(left) } else { left };
+            match io.preallocate(file, end).await {
+                Err(error) if error.is_os(std::io::ErrorKind::Unsupported) => {
+                    return write_noise(io, file, len..range.end).await;
+                }
+                outcome => outcome?,
+            }
+            len = end;
+        }
+        Ok(())
+    }
+}
+
+/// Zeros would take no space on a filesystem that compresses.
+async fn write_noise(io: &Io, file: &File, range: Range<u64>) -> Result<()> {
+    let hasher = ahash::RandomState::with_seeds(1, 2, 3, 4);
+    let words = 0..(range.end - range.start).min(MAX_EXTENT_BYTES).div_ceil(8);
+    let noise = Bytes::from_iter(words.flat_map(|word| hasher.hash_one(word).to_le_bytes()));
+    for offset in range.clone().step_by(noise.len()) {
+        io.write(file, offset, noise.slice(..noise.len().min((range.end - offset) as usize)))
+            .await?;
+    }
+    io.sync(file).await
 }
 
 impl Space {
@@ -145,6 +185,8 @@ impl Space {
             let (path, held) = (root.path.join(RESERVE), space.allotment());
             space.reserves.push(Reserve {
                 path,
+                max_len: settings.max_file_size / PAGE as u64 * PAGE as u64,
+                needs_small_extents: !root.overwrites_in_place,
                 held,
                 segments: 0.into(),
                 largest_segment: 0.into(),
@@ -170,14 +212,43 @@ impl Space {
         {
             reserve.cut(io, wanted).await?;
         }
-        if reserve.held.bytes() == 0 {
+        // Copying a store can turn the reserve into a hole.
+        if !file.is_sparse() {
             return Ok(());
         }
-        // Copying a store can turn the reserve into a hole. A refusal proves nothing, since some
-        // filesystems want free space even to allocate what a file has.
-        match io.allocate(&file, reserve.held.bytes()).await {
-            Err(error) if error.kind() == ErrorKind::DiskFull => Ok(()),
-            outcome => outcome,
+        let len = reserve.held.bytes();
+        reserve.cut(io, 0).await?;
+        // A put will try again.
+        match reserve.occupy(io, &file, 0..len).await {
+            Ok(()) => reserve.held.set(len),
+            Err(_) => reserve.cut(io, 0).await?,
+        }
+        Ok(())
+    }
+
+    /// Repeats `attempt` while the filesystem is full, each time with more of the reserve given up to it.
+    pub async fn with_reserve<T>(
+        &self,
+        io: &Io,
+        dir: usize,
+        right: Right,
+        attempt: impl AsyncFn() -> Result<T>,
+    ) -> Result<T> {
+        let reserve = &self.reserves[dir];
+        let (mut step, mut turn) = (FIRST_CUT_BYTES, None);
+        loop {
+            let full = match attempt().await {
+                Err(error) if error.kind() == ErrorKind::DiskFull => error,
+                outcome => return outcome,
+            };
+            if turn.is_none() {
+                turn = Some(reserve.turn.write().await);
+            }
+            match reserve.available(right).min(step) {
+                0 => return Err(full),
+                cut => reserve.cut(io, reserve.held.bytes() - cut).await?,
+            }
+            step *= 2;
         }
     }
 
@@ -249,33 +320,8 @@ impl Site {
     /// Creates a segment's empty file.
     pub async fn create_segment(&self, segment: &SegmentFile, right: Right) -> Result<File> {
         let mode = OpenMode { create: true, ..self.store.mode(segment.dir) };
-        self.with_reserve(segment.dir, right, async || self.io.open(&segment.path, mode).await)
-            .await
-    }
-
-    /// Repeats `attempt` while the filesystem is full, each time with more of the reserve given up to it.
-    pub async fn with_reserve<T>(
-        &self,
-        dir: usize,
-        right: Right,
-        attempt: impl AsyncFn() -> Result<T>,
-    ) -> Result<T> {
-        let reserve = &self.store.space.reserves[dir];
-        let (mut step, mut turn) = (FIRST_CUT_BYTES, None);
-        loop {
-            let full = match attempt().await {
-                Err(error) if error.kind() == ErrorKind::DiskFull => error,
-                outcome => return outcome,
-            };
-            if turn.is_none() {
-                turn = Some(reserve.turn.write().await);
-            }
-            match reserve.available(right).min(step) {
-                0 => return Err(full),
-                cut => reserve.cut(&self.io, reserve.held.bytes() - cut).await?,
-            }
-            step *= 2;
-        }
+        let create = async || self.io.open(&segment.path, mode).await;
+        self.store.space.with_reserve(&self.io, segment.dir, right, create).await
     }
 
     /// Preallocates a new segment of up to the last of `lens`, and says whether the reserve paid.
@@ -359,7 +405,12 @@ impl Site {
         let _turn = reserve.turn.write().await;
         let (file, before) = (reserve.open(&self.io).await?, reserve.held.bytes());
         space.charge_sparing(&reserve.held, len, 0)?;
-        self.extend(&file, &reserve.held, before).await
+        let outcome = reserve.occupy(&self.io, &file, before..reserve.held.bytes()).await;
+        if outcome.is_err() {
+            reserve.held.set(before);
+            self.io.set_len(&file, before).await?;
+        }
+        outcome
     }
 
     async fn draw_on_reserve(
@@ -387,14 +438,20 @@ impl Site {
         // In one step, so that the quota is neither overdrawn nor free for another to take.
         reserve.held.bytes.fetch_sub(len, Relaxed);
         allotment.bytes.fetch_add(len, Relaxed);
-        // The filesystem may keep some of what was given up, for the new file's map of extents.
+        // The filesystem may keep some of what was given up, or need free space to allocate at all.
+        let mut step = FIRST_CUT_BYTES;
         while let Err(error) = self.io.allocate(file, len).await {
             self.io.set_len(file, 0).await?;
-            if error.kind() != ErrorKind::DiskFull || len == least {
+            let cut = reserve.available(right).min(step);
+            if error.kind() != ErrorKind::DiskFull || (len == least && cut == 0) {
                 return Err(error);
+            } else if cut > 0 {
+                reserve.cut(&self.io, reserve.held.bytes() - cut).await?;
+                step *= 2;
+            } else {
+                len = ((len - len / 32 - 1) / PAGE as u64 * PAGE as u64).max(least);
+                allotment.set(len);
             }
-            len = ((len - len / 32 - 1) / PAGE as u64 * PAGE as u64).max(least);
-            allotment.set(len);
         }
         Ok(true)
     }

@@ -20,7 +20,7 @@ use super::relief::Relief;
 use super::scan::SegmentReader;
 use super::segment::SegmentFile;
 use super::site::Site;
-use super::space::Space;
+use super::space::{Right, Space};
 use super::stale::Doubts;
 use super::{DiskSettings, Durability};
 use crate::io::{Buffers, Io, OpenMode, Root};
@@ -100,8 +100,11 @@ impl Store {
             }
             return Ok(store);
         };
+        for dir in 0..store.roots.len() {
+            store.space.find_reserve(io, dir, settings.is_read_only).await?;
+        }
         if !settings.is_read_only {
-            membership.begin_epoch(io).await?;
+            membership.begin_epoch(io, &store.space).await?;
         }
         for dir in (0..store.roots.len())
             .filter(|&dir| !settings.is_read_only || membership.has_blocks_in(dir))
@@ -145,7 +148,6 @@ impl Store {
             self.segments.push(Arc::new(SegmentFile { standing: census.find(name), ..file }));
         }
         self.findings.extend(census.into_findings(&folder));
-        self.space.find_reserve(io, dir, settings.is_read_only).await?;
         let unclaimed = self.unclaimed.get_mut().unwrap_or_else(PoisonError::into_inner);
         for slot in io.list(root).await?.into_iter().filter(|name| Slot::is_folder_name(name)) {
             let folder = root.join(slot);
@@ -217,12 +219,13 @@ impl Store {
             return Ok(());
         }
         for (dir, member) in next.members.iter().enumerate() {
-            let write = async {
+            let write = async || {
                 self.check_in_place(dir)?;
                 let files = ManifestFiles::read(&site.io, &site.buffers, &member.path).await?;
                 files.replace(&site.io, &Manifest { dir: member.dir, ..next.clone() }).await
             };
-            match write.await.map_err(|error| self.blame(dir, error)) {
+            let written = self.space.with_reserve(&site.io, dir, Right::Relief(0), write).await;
+            match written.map_err(|error| self.blame(dir, error)) {
                 Err(error) if self.failure(dir).is_none() => return Err(error),
                 _ => {}
             }

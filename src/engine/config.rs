@@ -255,7 +255,8 @@ impl Config {
     }
 
     /// The number of shards. The default is one per CPU that the affinity mask and the cgroup's
-    /// quota allow, or fewer for a very small disk quota. It may change between opens of a persistent store.
+    /// quota allow, or fewer for a very small disk quota or tight limits on the process. It may change
+    /// between opens of a persistent store.
     pub fn shards(mut self, shards: usize) -> Self {
         self.shards = Some(shards);
         self
@@ -289,7 +290,7 @@ impl Config {
     }
 
     /// The budget, in bytes, for blocks in memory across all shards. The default is a quarter of
-    /// the cgroup's limit or of the host's memory, whichever is less.
+    /// the least of the host's memory, the cgroup's limits, and what the process may still map.
     pub fn memory(mut self, bytes: u64) -> Self {
         self.memory = Some(bytes);
         self

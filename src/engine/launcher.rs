@@ -62,6 +62,7 @@ pub(super) fn launch(
     let (report_end, ended) = watch::channel(None);
     let cluster = cluster.clone();
     let supervisor = thread::Builder::new().name("blockyard".to_owned()).spawn(move || {
+        host::survive_file_size_limit();
         let outcome =
             supervise(&plan, &cluster, assignments, || report_start.send(()).unwrap_or_default());
         report_end.send_replace(Some(outcome));

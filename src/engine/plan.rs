@@ -16,6 +16,10 @@ use crate::{Error, Result};
 const SEGMENTS_PER_QUOTA: u64 = 32;
 const MIN_QUOTA_BYTES_PER_LANE: u64 = 1 << 20;
 
+/// By default there are no more shards than the process's limits give this much to.
+const DESCRIPTORS_PER_SHARD: u64 = 32;
+const ADDRESS_BYTES_PER_SHARD: u64 = 256 << 20;
+const MIN_SEGMENT_BYTES: u64 = 64 << 10;
 const MAX_POLL: Duration = Duration::from_secs(1);
 
 pub(super) struct Plan {
@@ -47,7 +51,7 @@ impl Plan {
         let cpus = assign_cpus(&config, host)?;
         let shards = cpus.len();
 
-        let memory_budget = config.memory.unwrap_or(host.memory / 4);
+        let memory_budget = config.memory.unwrap_or((host.usable_memory / 4).max(MIN_MEMORY_BYTES));
         if !(MIN_MEMORY_BYTES..=host.memory).contains(&memory_budget) {
             return Err(Error::invalid_config(format!(
                 "the memory budget is {memory_budget} bytes; it must be at least {MIN_MEMORY_BYTES}, \
@@ -69,7 +73,7 @@ impl Plan {
             )));
         }
         within("pack_below", config.pack_below, 0..=16 << 20)?;
-        within("segment_size", config.segment_size, 64 << 10..=1 << 30)?;
+        within("segment_size", config.segment_size, MIN_SEGMENT_BYTES..=1 << 30)?;
         within("max_get_size", config.max_get_size, 1..=u64::MAX)?;
         within("busy_poll", config.busy_poll, Duration::ZERO..=MAX_POLL)?;
         within("read_poll", config.read_poll, Duration::ZERO..=MAX_POLL)?;
@@ -81,6 +85,9 @@ impl Plan {
         within("the disk quota", quota, lanes * MIN_QUOTA_BYTES_PER_LANE..=u64::MAX)?;
         let segment_size =
             config.segment_size.min((quota / lanes / SEGMENTS_PER_QUOTA).max(256 << 10));
+        // The reserve is one file, and somewhat larger than a segment.
+        let largest_segment = (host.file_size / 2).max(MIN_SEGMENT_BYTES);
+        let segment_size = segment_size.min(largest_segment);
 
         let durability = match config.persistence {
             None if config.scratch => Durability::Scratch,
@@ -111,11 +118,10 @@ impl Plan {
             create_if_missing: config.create_if_missing && !config.read_only,
             placement: Placement { dirs: config.dirs.len(), sub_dirs, shards },
             // A larger block would make a larger segment, and the reserve grows to match for good.
-            pack_below: config.pack_below.min(if config.cache {
-                segment_size / 2
-            } else {
-                u64::MAX
-            }),
+            pack_below: config
+                .pack_below
+                .min(if config.cache { segment_size } else { largest_segment } / 2),
+            max_file_size: host.file_size,
             segment_size,
             quota: config.disk_quota,
             is_cache: config.cache,
@@ -156,10 +162,13 @@ impl Plan {
 
 fn assign_cpus(config: &Config, host: &Host) -> Result<Vec<Option<usize>>> {
     let lanes = config.disk_quota.map_or(u64::MAX, |quota| quota / MIN_QUOTA_BYTES_PER_LANE);
-    let within_quota = (lanes as usize / config.dirs.len()).clamp(1, MAX_SHARDS);
+    let affordable = (lanes / config.dirs.len() as u64)
+        .min(host.descriptors / DESCRIPTORS_PER_SHARD)
+        .min(host.address_space / ADDRESS_BYTES_PER_SHARD)
+        .clamp(1, MAX_SHARDS as u64);
     let shards = config.shards.unwrap_or(match &config.pinning {
         Pinning::Cpus(cpus) => cpus.len(),
-        _ => host.parallelism.min(within_quota),
+        _ => host.parallelism.min(affordable as usize),
     });
     within("the number of shards", shards as u64, 1..=MAX_SHARDS as u64)?;
     let cpus = match &config.pinning {
@@ -189,7 +198,7 @@ mod tests {
     use super::*;
 
     fn cpus(config: Config, allowed: &[usize], parallelism: usize) -> Result<Vec<Option<usize>>> {
-        let host = Host { cpus: allowed.to_vec(), parallelism, memory: 1 << 30, descriptors: 1024 };
+        let host = Host { cpus: allowed.to_vec(), parallelism, ..Host::simulated() };
         Plan::new(config.dir("d").scratch(), &host, None).map(|plan| plan.cpus)
     }
 
@@ -199,6 +208,18 @@ mod tests {
         assert_eq!(cpus(Config::new(), &[0, 1, 2, 3], 2).unwrap(), [None, None], "a quota");
         assert_eq!(cpus(Config::new().shards(3), &[0, 1], 2).unwrap(), [None; 3]);
         assert_eq!(cpus(Config::new().pinning(Pinning::Off), &[0, 1], 2).unwrap(), [None; 2]);
+    }
+
+    #[test]
+    fn the_defaults_fit_the_limits_of_the_process() {
+        let plan = |host| Plan::new(Config::new().dir("d").scratch(), &host, None).unwrap();
+        let large = || Host { parallelism: 64, ..Host::simulated() };
+        assert_eq!(plan(Host { descriptors: 1024, ..large() }).cpus.len(), 32);
+        assert_eq!(plan(Host { address_space: 1 << 30, ..large() }).cpus.len(), 4);
+        assert_eq!(
+            plan(Host { usable_memory: 4 << 20, ..large() }).settings.memory_budget,
+            1 << 20
+        );
     }
 
     #[test]

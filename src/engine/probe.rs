@@ -7,7 +7,7 @@ use std::thread;
 use tokio::sync::oneshot;
 
 use super::Config;
-use super::host::Host;
+use super::host::{self, Host};
 use super::launcher::cannot_spawn;
 use super::plan::Plan;
 use crate::Result;
@@ -27,6 +27,7 @@ pub(super) async fn plan(mut config: Config, host: &Host) -> Result<(Plan, Vec<F
     let (may_lose_dirs, (report, probed)) = (config.cache && dirs.len() > 1, oneshot::channel());
     // A dying disk can take long to answer, which must not hold up the caller's executor.
     let probe = move || {
+        host::survive_file_size_limit();
         let quota_in =
             |dir: &PathBuf| remembered_quota(&dir.join(STORE_FOLDER), outside::read_start);
         let fault_of =

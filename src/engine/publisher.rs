@@ -34,6 +34,7 @@ use Source::{Counter, Gauge, Histogram};
 const OF_STORE: &[Metric<Stats>] = &[
     Metric("blockyard_memory_budget_bytes", "The memory budget", Gauge(|it| it.memory_budget)),
     Metric("blockyard_memory_used_bytes", "The part of the budget in use", Gauge(|it| it.memory_used)),
+    Metric("blockyard_writer_bytes", "What open writers have buffered", Gauge(|it| it.writer_bytes)),
     Metric("blockyard_disk_quota_bytes", "The disk quota, or 0", Gauge(|it| it.disk_quota.unwrap_or(0))),
     Metric("blockyard_disk_used_bytes", "What the store's files take", Gauge(|it| it.disk_used)),
     Metric("blockyard_findings", "Faults and lost directories found at open", Gauge(|it| it.findings.len() as u64)),

@@ -47,6 +47,7 @@ pub(super) fn assemble(cluster: &Cluster, reports: Vec<Report>) -> Stats {
         io_fallback: reports.iter().find_map(|report| report.seat.io_fallback.clone()),
         memory_budget: cluster.settings().memory_budget,
         memory_used: cluster.memory_used(),
+        writer_bytes: cluster.writer_buffers.used(),
         memory_hits: reports.iter().map(|report| report.stats.memory_hits).sum(),
         disk_quota: cluster.settings().disk.quota,
         disk_used: store.map_or(0, |store| store.used_bytes()),

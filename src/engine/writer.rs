@@ -13,17 +13,22 @@ use tracing::{Instrument, debug_span};
 
 use super::Engine;
 use super::put::check_size;
+use crate::memory::Charge;
 use crate::shard::{Answer, Handle, Port, Put, Request, Target, Weight, WhenPresent};
 use crate::{Error, PutOptions, Result, StorageLevel};
 
 /// What one request carries, once the block is known to be too large to pack.
 const CHUNK_BYTES: usize = 1 << 20;
+/// A writer may always buffer this much. It sends multiples of it, which are whole checksum chunks,
+/// so that the shard need keep no part of one.
+const UNIT_BYTES: usize = 64 << 10;
 
 /// Writes a block of any size. Nothing is visible until it is committed, and dropping it leaves
 /// nothing behind.
 ///
 /// It holds up to [`Config::pack_below`](crate::Config::pack_below) bytes, and 2 MiB once the block
-/// has outgrown that.
+/// has outgrown that. All writers together hold a quarter of the memory budget, or 16 MiB if that is
+/// more. Past that, each writes out every 64 KiB.
 ///
 /// It implements tokio's [`AsyncWrite`], on any executor. Neither `flush` nor `shutdown` commits, so
 /// an adapter that shuts it down when its source ends early cannot store half a block. Lend an
@@ -48,7 +53,7 @@ pub struct BlockWriter {
     target: Target,
     options: PutOptions,
     size: u64,
-    buffer: Vec<u8>,
+    buffer: Buffer,
     /// The shard's end, which exists once the block has outgrown the buffer.
     upload: Option<Arc<Handle>>,
     /// A full buffer on its way to the shard. It lives here, so that a dropped call loses nothing.
@@ -59,6 +64,38 @@ pub struct BlockWriter {
     broken: Option<Error>,
     mid_write: bool,
     bypasses_memory: bool,
+}
+
+/// Bytes that count against the bound on writers' buffers until the shard has stored them.
+struct Buffer {
+    bytes: Vec<u8>,
+    charge: Charge,
+}
+
+impl Buffer {
+    fn new(engine: &Engine) -> Self {
+        Self { bytes: Vec::new(), charge: Charge::empty(&engine.cluster().writer_buffers) }
+    }
+
+    /// Takes what it can of `data`, with room for at least `expected` bytes and at most `limit`. It
+    /// gives how much it took, and whether it is now full.
+    fn fill(&mut self, data: &[u8], expected: usize, mut limit: usize) -> (usize, bool) {
+        let Self { bytes, charge } = self;
+        let wanted = (bytes.len() + data.len()).next_power_of_two().max(expected).min(limit);
+        if wanted > UNIT_BYTES && charge.top_up(wanted as u64) > 0 {
+            limit = (charge.bytes() as usize / UNIT_BYTES).max(1) * UNIT_BYTES;
+        }
+        let count = data.len().min(limit - bytes.len());
+        bytes.reserve_exact(wanted.min(limit) - bytes.len());
+        bytes.extend_from_slice(&data[..count]);
+        (count, bytes.len() == limit)
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
 }
 
 type Sending = Pin<Box<dyn Future<Output = Result<(Arc<Handle>, Answer<()>)>> + Send + Sync>>;
@@ -78,7 +115,7 @@ impl Engine {
             target,
             options,
             size: 0,
-            buffer: Vec::new(),
+            buffer: Buffer::new(self),
             upload: None,
             sending: None,
             in_flight: None,
@@ -156,20 +193,26 @@ impl BlockWriter {
     fn poll_append(&mut self, data: &[u8], cx: &mut Context<'_>) -> Poll<Result<usize>> {
         ready!(self.poll_sent(cx))?;
         self.note(check_size(&self.target, self.size + data.len() as u64))?;
-        let limit = match self.upload {
-            None => CHUNK_BYTES.max(self.engine.cluster().settings().disk.pack_below as usize),
-            Some(_) => CHUNK_BYTES,
+        let (expected, limit) = match self.upload {
+            None => (0, CHUNK_BYTES.max(self.engine.cluster().settings().disk.pack_below as usize)),
+            Some(_) => (CHUNK_BYTES, CHUNK_BYTES),
         };
-        let count = data.len().min(limit - self.buffer.len());
-        self.buffer.extend_from_slice(&data[..count]);
+        let (count, is_full) = self.buffer.fill(data, expected, limit.next_multiple_of(UNIT_BYTES));
         self.size += count as u64;
-        if self.buffer.len() == limit {
-            let chunk = mem::replace(&mut self.buffer, Vec::with_capacity(CHUNK_BYTES));
-            self.start_send(chunk.into());
+        if is_full {
+            let chunk = self.take_buffer();
+            self.start_send(chunk);
             // The bytes are taken either way, so what is left of this is for the next call.
             let _ = self.poll_sent(cx)?;
+            if count == 0 {
+                return self.poll_append(data, cx);
+            }
         }
         Poll::Ready(Ok(count))
+    }
+
+    fn take_buffer(&mut self) -> Bytes {
+        Bytes::from_owner(mem::replace(&mut self.buffer, Buffer::new(&self.engine)))
     }
 
     fn start_send(&mut self, data: Bytes) {
@@ -221,7 +264,7 @@ impl BlockWriter {
     async fn finish(mut self, when_present: WhenPresent) -> Result<bool> {
         self.check_whole()?;
         poll_fn(|cx| self.poll_sent(cx)).await?;
-        let data = Bytes::from(mem::take(&mut self.buffer));
+        let data = self.take_buffer();
         let Some(handle) = self.upload.clone() else {
             return self
                 .engine

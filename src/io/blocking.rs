@@ -1,4 +1,4 @@
-//! The back end that works everywhere: ordinary system calls on the runtime's pool of threads.
+//! The back end that works everywhere: ordinary system calls on the shard's pool of threads.
 
 use std::os::unix::fs::FileExt;
 use std::task::{Context, Poll};
@@ -7,14 +7,15 @@ use std::{fs, io};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use rustix::fs::{FallocateFlags, OFlags, fallocate};
-use tokio::task::{JoinHandle, spawn_blocking};
+use tokio::sync::oneshot::Receiver;
 
 use super::aio::AioReads;
 use super::op::{Backend, Completion, Handle, Op, Outcome};
+use crate::offload;
 
 #[derive(Default)]
 pub(super) struct Blocking {
-    running: FuturesUnordered<JoinHandle<Completion>>,
+    running: FuturesUnordered<Receiver<Completion>>,
     reads: Option<AioReads>,
 }
 
@@ -39,7 +40,7 @@ impl Backend for Blocking {
             reads.poll(cx, completed, |ticket, op| self.running.push(on_pool(ticket, op)))?;
         }
         while let Poll::Ready(Some(completion)) = self.running.poll_next_unpin(cx) {
-            completed.push(completion?);
+            completed.push(completion.map_err(io::Error::other)?);
         }
         Ok(())
     }
@@ -50,8 +51,8 @@ impl Backend for Blocking {
     }
 }
 
-fn on_pool(ticket: usize, mut op: Op) -> JoinHandle<Completion> {
-    spawn_blocking(move || Completion { ticket, result: perform(&mut op), op })
+fn on_pool(ticket: usize, mut op: Op) -> Receiver<Completion> {
+    offload::on_pool(move || Completion { ticket, result: perform(&mut op), op })
 }
 
 fn perform(op: &mut Op) -> io::Result<Outcome> {

@@ -37,7 +37,7 @@ use slab::Slab;
 pub(crate) use self::buffers::Buffers;
 pub(crate) use self::claim::{Claim, Root, STORE_FOLDER, Tenure};
 pub(crate) use self::op::{Access, File, OpenMode};
-use self::op::{Backend, Completion, Op, Outcome};
+use self::op::{Backend, Completion, Op, Outcome, was_not_tried};
 pub(crate) use self::runtime::Runtime;
 use crate::arena::{PAGE, Piece};
 use crate::{Error, Result};
@@ -175,12 +175,17 @@ impl Io {
 
     /// Makes the file at least `len` long, with its space reserved if the filesystem can.
     pub async fn allocate(&self, file: &File, len: u64) -> Result<()> {
-        match self.start(Op::Allocate { file: file.clone(), len }).await {
+        match self.preallocate(file, len).await {
             Err(error) if error.is_os(io::ErrorKind::Unsupported) => {
                 self.set_len(file, len.max(self.len(file).await?)).await
             }
-            outcome => outcome.map(drop),
+            outcome => outcome,
         }
+    }
+
+    /// The same, but it fails where the filesystem cannot reserve space.
+    pub async fn preallocate(&self, file: &File, len: u64) -> Result<()> {
+        self.start(Op::Allocate { file: file.clone(), len }).await.map(drop)
     }
 
     pub async fn set_len(&self, file: &File, len: u64) -> Result<()> {
@@ -246,11 +251,6 @@ fn excusing(harmless: io::ErrorKind, outcome: Result<Output>) -> Result<()> {
 enum Progress {
     Done(Result<Output>),
     Again(Op),
-}
-
-/// Some kernels give `EAGAIN` for large direct I/O, and `ECANCELED` when they cannot start a worker.
-fn was_not_tried(cause: &io::Error) -> bool {
-    matches!(cause.raw_os_error(), Some(libc::EINTR | libc::EAGAIN | libc::ECANCELED))
 }
 
 /// Decides whether an operation is over, so that no caller ever sees a partial transfer.

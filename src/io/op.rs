@@ -119,6 +119,11 @@ pub(crate) struct Completion {
     pub result: io::Result<Outcome>,
 }
 
+/// Some kernels give `EAGAIN` for large direct I/O, and `ECANCELED` when they cannot start a worker.
+pub(super) fn was_not_tried(cause: &io::Error) -> bool {
+    matches!(cause.raw_os_error(), Some(libc::EINTR | libc::EAGAIN | libc::ECANCELED))
+}
+
 pub(crate) enum Handle {
     Os(fs::File),
     #[cfg(any(test, fuzzing))]
@@ -148,6 +153,11 @@ impl File {
     pub fn is_at(&self, path: &Path) -> bool {
         let metadata = self.os().and_then(fs::File::metadata);
         metadata.map_or(true, |metadata| leads_to(path, identity(&metadata)))
+    }
+
+    /// Whether most of it takes no space.
+    pub fn is_sparse(&self) -> bool {
+        self.os().and_then(fs::File::metadata).is_ok_and(|it| it.blocks() * 512 < it.len() / 2)
     }
 
     pub(super) fn handle(&self) -> &Handle {

@@ -11,11 +11,9 @@ use tokio::task::LocalSet;
 use super::blocking::Blocking;
 use super::uring::{self, Uring};
 use super::{Clock, Io};
+use crate::offload::with_pool;
 use crate::stats::IoPath;
 use crate::{Error, ErrorKind, Result};
-
-/// The most threads that one shard's blocking back end starts: its queue depth.
-const BLOCKING_THREADS: usize = 32;
 
 pub(crate) enum Runtime {
     Uring(Box<(tokio_uring::Runtime, IoUring)>),
@@ -33,9 +31,9 @@ impl Runtime {
     }
 
     pub fn blocking() -> Result<Self> {
-        let mut builder = tokio::runtime::Builder::new_current_thread();
-        builder.enable_all().max_blocking_threads(BLOCKING_THREADS).thread_name("blockyard-io");
-        builder
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .thread_name("blockyard-io")
             .build()
             .map(Self::Blocking)
             .map_err(|cause| Error::io("start a shard's runtime", cause))
@@ -50,7 +48,7 @@ impl Runtime {
 
     /// Runs `main` on this thread, which may spawn local tasks. They end when it does.
     pub fn run<T>(self, main: impl AsyncFnOnce(Io) -> Result<T>) -> Result<T> {
-        match self {
+        with_pool(|| match self {
             Self::Uring(parts) => {
                 let (runtime, ring) = *parts;
                 runtime.block_on(async {
@@ -61,7 +59,7 @@ impl Runtime {
             }
             Self::Blocking(runtime) => LocalSet::new()
                 .block_on(&runtime, async { main(Io::new(Blocking::with_aio())).await }),
-        }
+        })
     }
 
     pub fn clock() -> impl Clock {

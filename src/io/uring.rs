@@ -26,7 +26,7 @@ use tokio::io::unix::AsyncFd;
 use tokio_uring::{InFlightOneshot, OneshotOutputTransform, UnsubmittedOneshot};
 
 use super::blocking::Blocking;
-use super::op::{Backend, Completion, File, Handle, Op, Outcome};
+use super::op::{Backend, Completion, File, Handle, Op, Outcome, was_not_tried};
 use super::queue::Queue;
 
 /// The most reads, writes and syncs in flight. It is small enough for a 64 KiB memlock limit.
@@ -90,8 +90,14 @@ impl Backend for Uring {
     }
 
     fn poll(&mut self, cx: &mut Context<'_>, completed: &mut Vec<Completion>) -> io::Result<()> {
+        let known = completed.len();
         self.data.poll(cx, completed)?;
         self.names.poll(cx, completed);
+        // The ring would refuse these again for as long as the host refuses it a worker.
+        let is_refused = |it: &mut Completion| it.result.as_ref().is_err_and(was_not_tried);
+        for Completion { ticket, op, .. } in completed.extract_if(known.., is_refused) {
+            self.rest.start(ticket, op);
+        }
         self.rest.poll(cx, completed)
     }
 

@@ -22,7 +22,7 @@ pub(crate) use self::hit_index::HitIndex;
 use self::hit_index::is_pinned;
 pub(crate) use self::ledger::{Charge, Ledger};
 pub(crate) use self::values::{Encoder, Rest, ValueList, Values};
-use crate::arena::Arena;
+use crate::arena::{AddressSpace, Arena};
 use crate::serial::Serial;
 use crate::{BlockId, Error, MemoryMode, Result};
 
@@ -89,23 +89,28 @@ struct Resident {
 }
 
 impl MemoryStore {
+    /// The address space for the stores of all `shards`.
+    pub fn address_space(budget: u64, shards: usize) -> Result<AddressSpace> {
+        // A shard's warm memory outgrows its allowance between two looks at it.
+        let len = (budget + budget.min(SPARE_ADDRESS_BYTES)) as usize + shards * 2 * WARM_BYTES;
+        AddressSpace::new(len)
+            .map_err(|cause| Error::io("reserve address space for the memory budget", cause))
+    }
+
     /// `owner` is woken when a reader lets go of a block that has left the store.
     pub fn new(
         shard: usize,
         index: Arc<HitIndex<Entry>>,
         ledger: Arc<Ledger>,
+        space: AddressSpace,
         owner: Waker,
-    ) -> Result<Self> {
-        // Any one shard may come to hold the whole budget.
-        let len = ledger.budget() + ledger.budget().min(SPARE_ADDRESS_BYTES);
-        let arena = Arena::elastic(len as usize, owner)
-            .map_err(|cause| Error::io("reserve address space for the memory budget", cause))?;
-        Ok(Self {
+    ) -> Self {
+        Self {
             shard,
             index,
             pages: Charge::empty(&ledger),
             ledger,
-            arena,
+            arena: Arena::elastic(space, owner),
             residents: Slab::new(),
             peak_len: 0,
             recency: BTreeSet::new(),
@@ -118,7 +123,7 @@ impl MemoryStore {
             on_heap_bytes: 0,
             footprint_bytes: 0,
             retired: Vec::new(),
-        })
+        }
     }
 
     pub fn len(&self) -> usize {

@@ -1,7 +1,7 @@
 //! What an engine's shards and callers share: routing, the memory index and the budget.
 
 use std::path::PathBuf;
-use std::sync::{Arc, PoisonError};
+use std::sync::{Arc, OnceLock, PoisonError};
 
 use tokio::sync::{Mutex, OnceCell};
 
@@ -9,6 +9,7 @@ use super::ShardSettings;
 use super::port::Port;
 use super::report::Report;
 use super::request::{Extent, Target};
+use crate::arena::AddressSpace;
 use crate::barrier::Barrier;
 use crate::disk::Store;
 use crate::expiry::Calendar;
@@ -20,6 +21,9 @@ use crate::{Block, BlockId, Error, Result};
 
 /// Enough that two threads seldom meet on one, few enough to stay in a core's cache.
 const STRIPES_PER_SHARD: usize = 32;
+
+/// Room for one writer of the largest block that can be packed.
+const MIN_WRITER_BYTES: u64 = 16 << 20;
 
 pub(crate) struct Cluster {
     settings: ShardSettings,
@@ -36,6 +40,8 @@ pub(crate) struct Cluster {
     /// What each shard had to report when it stopped serving.
     last_reports: std::sync::Mutex<Vec<Option<Report>>>,
     pub ledger: Arc<Ledger>,
+    /// Bounds the buffers of open writers. Cached blocks would leave them none of the budget.
+    pub writer_buffers: Arc<Ledger>,
     /// Held while a shard gathers memory from the others. Two at once could each get half.
     pub(super) gathering: Mutex<()>,
     /// Held by the one receiver tracker that may use the store's stream state.
@@ -43,8 +49,9 @@ pub(crate) struct Cluster {
     pub(super) barrier: Barrier,
     /// By shard, the loads under way. Each gives its block, and whether that is in the store.
     pub loads: Vec<Flights<(Block, bool)>>,
-    /// Opened by whichever shard starts first.
+    /// These two are made by whichever shard starts first.
     pub(super) store: OnceCell<Result<Arc<Store>>>,
+    pub(super) address_space: OnceLock<Result<AddressSpace>>,
 }
 
 impl Cluster {
@@ -63,11 +70,13 @@ impl Cluster {
             hit_counts: HitCounts::new(shards),
             last_reports: Vec::from_iter((0..shards).map(|_| None)).into(),
             ledger: Ledger::new(settings.memory_budget, shards),
+            writer_buffers: Ledger::new(MIN_WRITER_BYTES.max(settings.memory_budget / 4), 1),
             gathering: Mutex::new(()),
             tracking: Arc::default(),
             barrier: Barrier::new(shards),
             loads: (0..shards).map(|_| Flights::default()).collect(),
             store: OnceCell::new(),
+            address_space: OnceLock::new(),
         }
     }
 

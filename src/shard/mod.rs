@@ -131,7 +131,10 @@ impl Shard {
     async fn open(cluster: Arc<Cluster>, seat: Seat, roots: Vec<Root>, io: &Io) -> Result<Self> {
         let (index, settings) = (seat.index, cluster.settings().disk);
         let bell = Waker::from(cluster.ports()[index].clone());
-        let memory = MemoryStore::new(index, cluster.hits.clone(), cluster.ledger.clone(), bell)?;
+        let map = || MemoryStore::address_space(cluster.ledger.budget(), settings.placement.shards);
+        let space = cluster.address_space.get_or_init(map).clone()?;
+        let memory =
+            MemoryStore::new(index, cluster.hits.clone(), cluster.ledger.clone(), space, bell);
         let open_store = async || {
             Store::open(io, roots, settings, &cluster.retired, cluster.entropy).await.map(Arc::new)
         };

@@ -33,6 +33,9 @@ pub struct Stats {
     pub memory_budget: u64,
     /// How much of the budget is in use, bytes lent to readers included.
     pub memory_used: u64,
+    /// What open [writers](crate::BlockWriter) have buffered, beside the budget.
+    #[serde(default)]
+    pub writer_bytes: u64,
     /// Reads answered from memory.
     pub memory_hits: u64,
     /// The disk quota, in bytes.

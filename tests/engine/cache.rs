@@ -6,7 +6,7 @@ use std::{fs, thread};
 use blockyard::StorageLevel::{DiskOnly, MemoryAndDisk};
 use blockyard::blocking::Engine;
 use blockyard::stats::FindingKind::LostDirectory;
-use blockyard::{Config, ErrorKind, SyncMode};
+use blockyard::{Config, ErrorKind, PutOptions, SyncMode};
 use futures_util::FutureExt;
 
 use crate::support::{
@@ -93,20 +93,15 @@ fn a_block_can_be_read_after_its_put_though_every_other_is_hot() {
 }
 
 #[test]
-fn stream_temp_and_shuffle_blocks_stay_and_only_they_can_fill_a_cache() {
+fn protected_blocks_stay_and_only_they_can_fill_a_cache() {
     let sandbox = Sandbox::new();
     let engine = open(cache(&sandbox));
-    let id = |number: usize| match number % 4 {
-        0 => format!("input-0-{number}"),
-        1 => format!("shuffle_0_{number}_0"),
-        2 => format!("shuffle_0_{number}_0.data"),
-        _ => format!("temp_local_00000000-0000-0000-0000-{number:012}"),
-    };
+    let id = |number: usize| format!("protected-{number}");
     let bytes = |number: usize| {
         payload(number, if number.is_multiple_of(5) { 300 * KIB } else { 20 * KIB })
     };
     let put = |number| {
-        engine.put(id(number), bytes(number), DiskOnly)?;
+        engine.put(id(number), bytes(number), PutOptions::new(DiskOnly).protected())?;
         engine.put(block_id(number), payload(number, 100 * KIB), DiskOnly)
     };
     let refused = (0..).find(|&number| put(number).is_err()).unwrap();
@@ -114,6 +109,29 @@ fn stream_temp_and_shuffle_blocks_stay_and_only_they_can_fill_a_cache() {
     assert!(kept > QUOTA * 3 / 4, "it was full at {kept} bytes");
     assert_fails(engine.put("more", vec![0; 4 * MIB], DiskOnly), ErrorKind::DiskFull, &["quota"]);
     (0..refused).for_each(|number| assert_holds(&engine, &id(number), &bytes(number)));
+}
+
+#[test]
+fn a_name_protects_no_block() {
+    let sandbox = Sandbox::new();
+    let engine = open(cache(&sandbox));
+    for id in ["input-2024-10", "shuffle_1_2_3"] {
+        engine.put(id, "", PutOptions::new(DiskOnly).ttl(Duration::ZERO)).unwrap();
+        assert!(!engine.contains(id).unwrap());
+    }
+    for number in 0..2 * QUOTA / MIB {
+        engine.put(format!("input-0-{number}"), payload(number, MIB), DiskOnly).unwrap();
+    }
+}
+
+#[test]
+fn a_store_remembers_that_it_is_a_cache_and_its_quota() {
+    let sandbox = Sandbox::new();
+    drop(open(cache(&sandbox)));
+    let engine = open(sandbox.persistent());
+    put_blocks(&engine, 0..2 * QUOTA / MIB, MIB, DiskOnly);
+    assert_eq!(engine.stats().unwrap().disk_quota, Some(QUOTA as u64));
+    assert!(allocated_bytes(sandbox.path()) <= QUOTA + 256 * KIB);
 }
 
 #[test]

@@ -229,7 +229,7 @@ fn a_block_whose_file_is_cut_or_gone_reads_as_lost_and_can_be_removed() {
 }
 
 #[test]
-fn damage_brings_back_no_older_value_and_survives_compaction() {
+fn damage_brings_back_no_older_value_and_keeps_its_file_until_it_is_removed() {
     let (sandbox, newer) = (Sandbox::new(), payload(999, 5000));
     let config = sandbox.persistent().shards(1).segment_size(64 << 10);
     let engine = open(config.clone());
@@ -242,19 +242,18 @@ fn damage_brings_back_no_older_value_and_survives_compaction() {
     let engine = open(config.clone());
     assert_corrupt(&engine, 100, &file);
     // Nearly empty segments are compacted only once there are enough of them.
-    for number in 100.. {
-        for id in engine.list("block-").unwrap() {
-            engine.remove(id).unwrap();
-        }
+    let churn = |engine: &Engine, number| {
+        engine.remove_prefix("block-").unwrap();
         engine.compact().unwrap();
-        if !file.exists() {
-            break;
-        }
         engine.put(format!("kept-{number}"), payload(number, 8000), DiskOnly).unwrap();
-        put_blocks(&engine, 0..10, 5000, DiskOnly);
-    }
+        put_blocks(engine, 0..10, 5000, DiskOnly);
+    };
+    (0..50).for_each(|number| churn(&engine, number));
     drop(engine);
-    assert_fails(open(config).get("damaged"), Corrupt, &["\"damaged\""]);
+    let engine = open(config);
+    assert_corrupt(&engine, 100, &file);
+    assert!(engine.remove("damaged").unwrap());
+    (0..).take_while(|_| file.exists()).for_each(|number| churn(&engine, number));
 }
 
 /// A copy of a running store's files is what a crash would leave.
@@ -294,7 +293,8 @@ fn assert_reported(harm_segment: impl Fn(&Path)) {
     let config = sandbox.persistent().shards(1).segment_size(256 << 10);
     put_blocks(&open(config.clone()), 0..100, 10 * KIB, DiskOnly);
     harm_segment(&files_ending(sandbox.path(), "seg")[1]);
-    let report = open(config).verify(|_| ()).unwrap();
+    assert_fails(Engine::open(config.clone()), Corrupt, &["repair"]);
+    let report = open(config.allow_lost_records(true)).verify(|_| ()).unwrap();
     assert!(report.blocks >= 75, "other segments' blocks were lost too: {report:?}");
     assert!(!report.damaged.is_empty() || !report.findings.is_empty(), "{report:?}");
 }

@@ -1,5 +1,6 @@
 //! The engine through its public API, on real files.
 
+mod access;
 mod bad_config;
 mod bad_requests;
 mod cache;

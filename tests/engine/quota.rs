@@ -149,6 +149,24 @@ fn churn_at_four_fifths_of_the_quota_is_never_refused() {
 }
 
 #[test]
+fn overwrites_are_never_refused_as_the_number_of_shards_changes() {
+    for size in [4 * KIB, 32 * KIB, 256 * KIB] {
+        let (sandbox, blocks) = (Sandbox::new(), 19 * MIB / 2 / size);
+        let config =
+            sandbox.scratch().persistent(blockyard::SyncMode::OnFlush).disk_quota(16 << 20);
+        let mut random = fastrand::Rng::with_seed(1);
+        put_blocks(&open(config.clone()), 0..blocks, size, DISK);
+        for shards in [2, 3, 1, 2, 3, 1] {
+            let engine = open(config.clone().shards(shards));
+            for number in (0..blocks).map(|_| random.usize(..blocks)) {
+                engine.put(block_id(number), payload(number, size), DISK).unwrap();
+            }
+            assert_blocks(&engine, 0..blocks, size);
+        }
+    }
+}
+
+#[test]
 fn a_block_larger_than_the_quota_is_refused_and_leaves_nothing() {
     let sandbox = Sandbox::new();
     let engine = open(sandbox.persistent().disk_quota(QUOTA as u64));

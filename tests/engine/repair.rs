@@ -8,7 +8,8 @@ use blockyard::stats::FindingKind;
 use blockyard::{Config, ErrorKind, StorageLevel, SyncMode};
 
 use crate::support::{
-    KIB, MIB, Sandbox, assert_blocks, assert_fails, block_id, files_ending, open, put_blocks, small,
+    KIB, MIB, Sandbox, assert_blocks, assert_fails, block_id, copy_tree, files_ending, open,
+    put_blocks, small,
 };
 
 const DISK: StorageLevel = StorageLevel::DiskOnly;
@@ -97,10 +98,55 @@ fn repair_accepts_the_loss_of_a_whole_segment() {
     let sandbox = Sandbox::new();
     put_blocks(&open(sandbox.persistent()), 0..100, KIB, DISK);
     fs::remove_file(&files_ending(sandbox.path(), "seg")[0]).unwrap();
-    let findings = open(sandbox.persistent()).repair(|_| ()).unwrap().findings;
+    assert_fails(Engine::open(sandbox.persistent()), ErrorKind::Corrupt, &["missing", "repair"]);
+    let findings =
+        open(sandbox.persistent().allow_lost_records(true)).repair(|_| ()).unwrap().findings;
     assert!(matches!(&findings[..], [only] if only.kind == FindingKind::LostRecords));
     let report = open(sandbox.persistent()).verify(|_| ()).unwrap();
     assert_eq!((report.blocks, report.findings), (50, vec![]));
+}
+
+#[test]
+fn a_directory_from_an_older_copy_is_refused_until_a_repair_and_empties_a_cache() {
+    for is_cache in [false, true] {
+        let sandbox = Sandbox::new();
+        let config = persistent_in(&sandbox, &["a", "b"]);
+        let config = if is_cache { config.cache(16 << 20) } else { config };
+        let engine = open(config.clone());
+        put_blocks(&engine, 0..20, KIB, DISK);
+        copy_tree(&sandbox.join("b"), &sandbox.join("copy"));
+        put_blocks(&engine, 0..20, 2 * KIB, DISK);
+        engine.stop().unwrap();
+        fs::remove_dir_all(sandbox.join("b")).unwrap();
+        fs::rename(sandbox.join("copy"), sandbox.join("b")).unwrap();
+
+        if is_cache {
+            assert_eq!(open(config).list("").unwrap().len(), 0);
+            continue;
+        }
+        let lenient = config.clone().allow_lost_records(true);
+        assert_fails(Engine::open(config.clone()), ErrorKind::Corrupt, &["/b/", "older copy"]);
+        assert_ne!(open(lenient.clone()).verify(|_| ()).unwrap().findings, []);
+        assert_fails(Engine::open(config.clone()), ErrorKind::Corrupt, &["repair"]);
+        open(lenient).repair(|_| ()).unwrap();
+        assert_eq!(open(config).list("").unwrap().len(), 20);
+    }
+}
+
+#[test]
+fn a_put_to_a_store_whose_tree_is_deleted_names_the_directory() {
+    for (size, is_recreated) in [(KIB, false), (KIB, true), (5 * MIB, false), (5 * MIB, true)] {
+        let sandbox = Sandbox::new();
+        let config = persistent_in(&sandbox, &["a"]).shards(1);
+        let engine = open(config.clone());
+        put_blocks(&engine, 0..1, size, DISK);
+        fs::remove_dir_all(sandbox.join("a")).unwrap();
+        let successor = is_recreated.then(|| open(config));
+        let put = engine.put("later", vec![0; size], DISK);
+        assert_fails(put, ErrorKind::Io, &["/a/blockyard-store", "deleted"]);
+        drop(engine);
+        assert!(successor.is_none_or(|it| it.verify(|_| ()).unwrap().findings.is_empty()));
+    }
 }
 
 #[test]

@@ -5,10 +5,11 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::Command;
 
-use blockyard::ErrorKind::DiskFull;
+use blockyard::ErrorKind::{DiskFull, InUse};
 use blockyard::StorageLevel::DiskOnly;
 use blockyard::blocking::Engine;
 use blockyard::{Config, IoMode, SyncMode};
+use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::child::{role, skip};
 use crate::host::assert_works;
@@ -23,6 +24,10 @@ const SIZES: [usize; 2] = [20 * KIB, 300 * KIB];
 enum Filesystem {
     Tmpfs,
     Ext4,
+    /// It has no `fallocate`.
+    Ext3,
+    Xfs,
+    Btrfs,
     /// It has neither direct I/O nor `fallocate`.
     Ramfs,
 }
@@ -33,14 +38,27 @@ impl Filesystem {
         match self {
             Self::Tmpfs => mount.args(["-t", "tmpfs", "-o", &format!("size={CAPACITY}"), "none"]),
             Self::Ramfs => mount.args(["-t", "ramfs", "none"]),
-            Self::Ext4 => {
-                File::create(&image)?.set_len(CAPACITY as u64)?;
-                run(Command::new("mkfs.ext4").args(["-q", "-b", "4096", "-m", "0"]).arg(&image))?;
+            Self::Ext4 | Self::Ext3 | Self::Xfs | Self::Btrfs => {
+                let (mkfs, options, len) = match self {
+                    Self::Xfs => ("mkfs.xfs", "-q", 300 * MIB),
+                    Self::Btrfs => ("mkfs.btrfs", "-q", 256 * MIB),
+                    Self::Ext3 => ("mkfs.ext3", "-q -b 4096 -m 0", CAPACITY),
+                    _ => ("mkfs.ext4", "-q -b 4096 -m 0", CAPACITY),
+                };
+                File::create(&image)?.set_len(len as u64)?;
+                run(Command::new(mkfs).args(options.split(' ')).arg(&image))?;
                 // The loop device is let go of when the child's namespace ends.
-                mount.args(["-t", "ext4", "-o", "loop"]).arg(&image)
+                mount.args(["-o", "loop"]).arg(&image)
             }
         };
-        run(mount.arg(dir))
+        run(mount.arg(dir))?;
+        if let Self::Xfs | Self::Btrfs = self {
+            // Neither can be made as small as the others.
+            let usage = rustix::fs::statvfs(dir)?;
+            let excess = usage.f_bavail * usage.f_frsize - CAPACITY as u64;
+            fallocate(File::create(dir.join("excess"))?, FallocateFlags::empty(), 0, excess)?;
+        }
+        Ok(())
     }
 
     /// Runs `body` in a child, on a new filesystem of this kind.
@@ -92,6 +110,51 @@ fn a_store_works_on_tmpfs() {
 #[test]
 fn a_store_works_without_direct_io_or_fallocate() {
     Filesystem::Ramfs.test(assert_works_through_the_page_cache);
+}
+
+#[test]
+fn a_store_opens_on_a_read_only_mount() {
+    Filesystem::Ext4.test(|dir| {
+        let config = |name| small().dir(dir.join(name)).persistent(SyncMode::Always);
+        let engine = open(config("live"));
+        put_blocks(&engine, 0..20, KIB, DiskOnly);
+        copy_tree(&dir.join("live"), &dir.join("crashed"));
+        drop(engine);
+        run(Command::new("mount").args(["-o", "remount,ro"]).arg(dir)).unwrap();
+        for name in ["live", "crashed"] {
+            let engine = open(config(name).read_only(true));
+            assert_blocks(&engine, 0..20, KIB);
+            engine.stop().unwrap();
+        }
+    });
+}
+
+/// FUSE, like NFS and SMB, keeps a lock on a folder to the mount that took it.
+#[test]
+fn two_mounts_of_one_folder_share_its_locks() {
+    Filesystem::Tmpfs.test(|dir| {
+        let (folder, mounts) = (dir.join("folder"), ["a", "b"].map(|name| dir.join(name)));
+        for mount in &mounts {
+            [&folder, mount].into_iter().for_each(|it| fs::create_dir_all(it).unwrap());
+            let options = ["--enable-lock-forwarding", "--multithreaded"];
+            if let Err(error) = run(Command::new("bindfs").args(options).args([&folder, mount])) {
+                return skip(error);
+            }
+        }
+        let outcome = std::panic::catch_unwind(|| {
+            let [first, second] = mounts.each_ref().map(|mount| small().dir(mount));
+            let _holder = open(first.clone().persistent(SyncMode::Always));
+            assert_fails(Engine::open(second.clone().persistent(SyncMode::Always)), InUse, &[]);
+
+            let scratch = open(first);
+            put_blocks(&scratch, 0..1, 5 * MIB, DiskOnly);
+            drop(open(second));
+            assert_eq!(files_ending(&folder, "blk").len(), 1, "a live scratch store was swept");
+        });
+        // This ends the two servers.
+        run(Command::new("umount").arg("--lazy").args(&mounts)).unwrap();
+        outcome.unwrap();
+    });
 }
 
 /// A store, and another program's file that takes all the space that the store leaves.
@@ -202,9 +265,9 @@ fn recovers_when_blocks_are_removed(dir: &Path) {
 fn reopens_while_full(dir: &Path) {
     Crowded::each(dir, Some(SyncMode::Always), |crowded, engine| {
         engine.stop().unwrap();
-        for shards in [3, 2] {
+        for (shards, is_read_only) in [(2, true), (3, false), (2, false)] {
             crowded.take_all_space();
-            let engine = open(crowded.config.clone().shards(shards));
+            let engine = open(crowded.config.clone().shards(shards).read_only(is_read_only));
             assert_blocks(&engine, 0..crowded.stored, crowded.size);
             engine.stop().unwrap();
         }
@@ -223,27 +286,31 @@ fn recovers_after_reopening_while_full(dir: &Path) {
     });
 }
 
-macro_rules! on_tmpfs_and_ext4 {
-    ($($(#[$attribute:meta])* $case:ident,)*) => {$(
+macro_rules! on_each_filesystem {
+    ($($case:ident,)*) => {$(
         mod $case {
-            #[test]
-            $(#[$attribute])*
-            fn on_tmpfs() {
-                super::Filesystem::Tmpfs.test(super::$case);
-            }
-
-            #[test]
-            $(#[$attribute])*
-            fn on_ext4() {
-                super::Filesystem::Ext4.test(super::$case);
-            }
+            on_each_filesystem!($case: on_tmpfs Tmpfs, on_ext4 Ext4, on_xfs Xfs, on_btrfs Btrfs);
+        }
+    )*};
+    ($case:ident: $($test:ident $filesystem:ident),*) => {$(
+        #[test]
+        fn $test() {
+            super::Filesystem::$filesystem.test(super::$case);
         }
     )*};
 }
 
-on_tmpfs_and_ext4! {
+on_each_filesystem! {
     recovers_when_others_free_space,
     reopens_while_full,
     recovers_when_blocks_are_removed,
     recovers_after_reopening_while_full,
+}
+
+#[test]
+fn blocks_can_be_removed_from_a_full_filesystem_without_fallocate() {
+    Filesystem::Ext3.test(|dir| {
+        recovers_when_blocks_are_removed(dir);
+        recovers_after_reopening_while_full(dir);
+    });
 }

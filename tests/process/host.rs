@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
 use std::thread;
 
@@ -18,11 +18,11 @@ use futures_lite::future::block_on;
 use rustix::process::{Resource, Rlimit, Uid, geteuid, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity, set_thread_uid};
 
-use crate::child::isolated;
+use crate::child::{isolated, skip};
 use crate::support::*;
 
 /// Runs `body` without root's privileges, in a directory that it owns. Threads inherit the user.
-fn unprivileged(body: impl FnOnce(&Path)) {
+pub fn unprivileged(body: impl FnOnce(&Path)) {
     isolated(|_| {
         if geteuid().is_root() {
             set_thread_uid(Uid::from_raw(65534)).unwrap();
@@ -56,6 +56,20 @@ fn an_unwritable_directory_is_named_and_nothing_is_left() {
             }
         }
     });
+}
+
+#[test]
+fn root_may_read_the_store_of_another_user_but_not_write_to_it() {
+    if !geteuid().is_root() {
+        return skip("it needs root");
+    }
+    let sandbox = Sandbox::new();
+    put_blocks(&open(sandbox.persistent()), 0..10, KIB, DiskOnly);
+    tree(sandbox.path()).iter().for_each(|it| chown(it, Some(65534), None).unwrap());
+    let before = snapshot(sandbox.path());
+    assert_fails(Engine::open(sandbox.persistent()), InvalidConfig, &["belongs to user 65534"]);
+    assert_blocks(&open(sandbox.persistent().read_only(true)), 0..10, KIB);
+    assert_eq!(snapshot(sandbox.path()), before);
 }
 
 #[test]

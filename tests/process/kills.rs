@@ -10,7 +10,7 @@ use blockyard::blocking::Engine;
 use blockyard::stats::FindingKind;
 use blockyard::{Block, Bytes, Config, SyncMode};
 
-use crate::child::{role, tell};
+use crate::child::{await_kill, role, tell};
 use crate::support::*;
 
 const WRITERS: usize = 4;
@@ -137,6 +137,27 @@ impl Expected {
         let is_only_torn = report.findings.iter().all(|it| it.kind == FindingKind::TornTail);
         assert!(report.damaged.is_empty() && is_only_torn, "life {life}: {report:?}");
     }
+}
+
+#[test]
+fn a_killed_cache_is_warm_and_serves_nothing_that_was_removed_or_replaced() {
+    let cache = |dir: &Path| small().dir(dir).cache(16 << 20).persistent(SyncMode::OnFlush);
+    let worker = role(|dir| {
+        let engine = open(cache(dir));
+        put_blocks(&engine, 0..30, KIB, DiskOnly);
+        engine.flush().unwrap();
+        put_blocks(&engine, 0..10, 2 * KIB, DiskOnly);
+        (10..20).for_each(|number| assert!(engine.remove(block_id(number)).unwrap()));
+        await_kill()
+    });
+    let sandbox = Sandbox::new();
+    worker.start_until_ready(sandbox.path()).kill();
+    let engine = open(sandbox.persistent());
+    for number in 0..20 {
+        let size = engine.size(block_id(number)).unwrap();
+        assert!(size.is_none_or(|size| number < 10 && size == 2 * KIB as u64), "{number}");
+    }
+    assert_blocks(&engine, 20..30, KIB);
 }
 
 #[test]

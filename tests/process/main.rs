@@ -6,6 +6,7 @@ mod endings;
 mod filesystems;
 mod host;
 mod kills;
+mod limits;
 mod logging;
 mod resources;
 #[path = "../support/mod.rs"]

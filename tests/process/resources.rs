@@ -129,6 +129,26 @@ fn stalled_writers_need_few_descriptors() {
 }
 
 #[test]
+fn the_buffers_of_stalled_writers_are_bounded() {
+    isolated(|dir| {
+        let (data, before) = (payload(0, 3 * MIB + 5), memory_figure("VmRSS"));
+        let engine = open(small().dir(dir).memory(32 << 20));
+        let start = |number: usize| {
+            let mut writer = engine.writer(block_id(number), DiskOnly).unwrap();
+            data.chunks(1000 << (number % 12)).for_each(|it| writer.write_all(it).unwrap());
+            writer
+        };
+        let writers = Vec::from_iter((0..200).map(start));
+        let (peak, counted) =
+            (memory_figure("VmHWM") - before, engine.stats().unwrap().writer_bytes);
+        assert!(peak < 100 * MIB && counted > 8 << 20, "{} MiB, {counted} counted", peak / MIB);
+        writers.into_iter().for_each(|writer| writer.commit().unwrap());
+        (0..200).for_each(|number| assert_holds(&engine, &block_id(number), &data));
+        wait_until(|| engine.stats().unwrap().writer_bytes == 0);
+    });
+}
+
+#[test]
 fn an_engine_gives_back_its_descriptors_and_threads() {
     isolated(|dir| {
         let count = |folder| fs::read_dir(folder).unwrap().count();
@@ -151,7 +171,6 @@ fn an_engine_gives_back_its_descriptors_and_threads() {
     });
 }
 
-/// A figure in bytes from `/proc/self/status`.
 /// Writes as fast as the engine admits blocks, and compares the peak with what it may take.
 fn flood(blocks: usize, size: usize) {
     const BUDGET: usize = 64 * MIB;

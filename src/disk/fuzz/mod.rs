@@ -5,6 +5,7 @@ mod segment;
 use bytes::BufMut;
 
 use super::format::body::{self, CHUNK, Layout};
+use super::format::journal;
 use super::format::manifest::{Manifest, Member};
 use super::format::names::{self, SegmentName, Standing};
 use super::format::page::{CAPACITY, Catalog, Head, Kind};
@@ -22,6 +23,7 @@ pub(crate) const TARGETS: &[Target] = &[
     Target { name: "page", check: page, seeds: page_seeds },
     Target { name: "body", check: body, seeds: body_seeds },
     Target { name: "manifest", check: manifest, seeds: manifest_seeds },
+    Target { name: "journal", check: journal, seeds: journal_seeds },
     Target { name: "file_names", check: file_names, seeds: file_name_seeds },
     Target { name: "ids", check: ids, seeds: id_seeds },
     Target { name: "segment", check: segment::check, seeds: segment::seeds },
@@ -51,6 +53,22 @@ fn records(input: &[u8]) {
     let pages =
         index.chunks(PAGE).zip(5..).map(|(page, at)| Head::parse(page, at, SEED).unwrap().1);
     assert!(pages.flat_map(Record::decode_all).eq(decoded.into_iter().map(Some)));
+}
+
+/// Each version that a journal gives has its own entry there.
+fn journal(input: &[u8]) {
+    for version in journal::decode(input, SEED.store, 1).unwrap_or_default() {
+        let entry = journal::encode_entry(version, SEED.store);
+        assert!(input[journal::HEADER_LEN..].chunks(entry.len()).any(|it| it == entry));
+    }
+}
+
+fn journal_seeds() -> Vec<Vec<u8>> {
+    let header = journal::Header { capacity: 2, needs_cache: Some(1) }.encode(SEED.store);
+    vec![
+        [&header[..], &journal::encode_entry(SERIAL, SEED.store), &[0; journal::ENTRY_LEN]]
+            .concat(),
+    ]
 }
 
 fn sample_put(layout: Layout, checksum: u32) -> Put {

@@ -68,7 +68,7 @@ fn a_flush_or_a_quiet_while_keeps_it_warm_through_a_power_loss() {
             match flushes {
                 true => process.finish_in_no_time(async |engine| engine.flush().await.unwrap()),
                 false => {
-                    drop(process.rest(Duration::from_secs(5), &mut |_| ControlFlow::Continue(())))
+                    _ = process.rest(Duration::from_secs(5), &mut |_| ControlFlow::Continue(()))
                 }
             }
         }

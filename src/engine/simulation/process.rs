@@ -80,7 +80,7 @@ impl Process {
     /// Each of the configuration's directories is a store's folder.
     pub fn start(machine: &Machine, config: Config, seed: u64) -> Self {
         // The fewest descriptors that a shard accepts, so that its cache of them turns over.
-        let host = Host { cpus: Vec::new(), parallelism: 2, memory: 1 << 30, descriptors: 0 };
+        let host = Host { descriptors: 0, ..Host::simulated() };
         let files = machine.files();
         let read =
             |path: &Path, _| files.iter().any(|it| it.0 == path).then(|| machine.read_file(path));

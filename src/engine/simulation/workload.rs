@@ -209,7 +209,10 @@ impl Client<'_> {
             model.end(ticket);
         }
         match block {
-            Ok(block) => drop(whole(&model, id, &block)),
+            // A loader's value is returned even if it has expired at once.
+            Ok(block) => {
+                assert!(model.values().any(|(of, it)| of == id && block == it.bytes()[..]))
+            }
             Err(error) if error.is_damage() => model.excuse_read(id, &error),
             Err(error) => model.excuse(&error),
         }

@@ -16,8 +16,8 @@ pub struct Stdout;
 struct StdoutError(io::Error);
 
 /// The caller must flush it, or a failed write goes unnoticed.
-pub fn stdout() -> io::Result<BufWriter<Stdout>> {
-    Ok(BufWriter::new(Stdout))
+pub fn stdout() -> BufWriter<Stdout> {
+    BufWriter::new(Stdout)
 }
 
 impl Write for Stdout {
@@ -45,7 +45,7 @@ impl std::error::Error for StdoutError {}
 
 /// Writes `text` and a newline to stdout.
 pub fn print(text: impl Display) -> io::Result<()> {
-    let mut out = stdout()?;
+    let mut out = stdout();
     writeln!(out, "{text}")?;
     out.flush()
 }

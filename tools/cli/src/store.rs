@@ -72,6 +72,11 @@ impl StoreArgs {
         if self.has_dirs() { self.dirs().to_vec() } else { vec![std::env::temp_dir()] }
     }
 
+    /// Runs `work` on the persistent store, opened read-only.
+    pub fn read<T>(&self, work: impl FnOnce(&Engine) -> Result<T>) -> Result<T> {
+        with_engine(self.existing()?.read_only(true), work)
+    }
+
     /// Runs `work` on the persistent store, which must exist. See [`with_engine`].
     pub fn open<T>(&self, work: impl FnOnce(&Engine) -> Result<T>) -> Result<T> {
         with_engine(self.existing()?, work)

@@ -2,10 +2,10 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use blockyard::BlockId;
 use blockyard::blocking::Engine;
-use blockyard::stats::FindingKind;
+
 use indicatif::ProgressBar;
 
 use crate::modes::Modes;
@@ -36,7 +36,7 @@ pub struct Args {
 
 pub fn run(Args { out, store }: Args) -> Result<()> {
     let started = Instant::now();
-    let (summary, stats, finished) = store.open(|engine| {
+    let (summary, finished) = store.read(|engine| {
         let (stats, ids) = (engine.stats()?, engine.list("")?);
         let folders = StoreFolders::of(&stats)?;
         folders.ensure_outside(&out)?;
@@ -47,15 +47,10 @@ pub fn run(Args { out, store }: Args) -> Result<()> {
         let export = Export { engine, ids: &ids, target, bar };
         let summary = transfer::run(&export, ids.iter(), &stats, &export.bar);
         let finished = export.target.finish().with_context(|| format!("cannot finish {out:?}"));
-        Ok((summary?, stats, finished))
+        Ok((summary?, finished))
     })?;
     finished?;
-    summary.report("export", started)?;
-    ensure!(
-        stats.findings.iter().all(|finding| finding.kind != FindingKind::LostRecords),
-        "the store has lost records, so files may be missing or out of date"
-    );
-    Ok(())
+    summary.report("export", started)
 }
 
 struct Export<'a> {

@@ -32,7 +32,7 @@ pub struct Args {
 }
 
 pub fn run(Args { id, range, store }: Args) -> Result<()> {
-    store.open(|engine| {
+    store.read(|engine| {
         let mut reader =
             engine.reader(&id)?.with_context(|| format!("there is no block {id:?}"))?;
         let range = range.unwrap_or_default().within(reader.size())?;
@@ -45,7 +45,7 @@ pub fn run(Args { id, range, store }: Args) -> Result<()> {
         if let Err(error) = hide_stdout(&Modes::of_metadata(reader.metadata())) {
             output::tell(format_args!("warning: cannot make stdout as private as {id:?}: {error}"));
         }
-        Ok(copy::out_of_block(&mut reader, length, &mut output::stdout()?, &bar)?)
+        Ok(copy::out_of_block(&mut reader, length, &mut output::stdout(), &bar)?)
     })
 }
 

@@ -28,8 +28,8 @@ pub struct Args {
 
 pub fn run(Args { prefix, null, store }: Args) -> Result<()> {
     // The store is closed before anything is printed, so the next command in a pipe can open it.
-    let ids = store.open(|engine| Ok(engine.list(&prefix.unwrap_or_default())?))?;
-    let (mut out, mut left_out) = (output::stdout()?, 0);
+    let ids = store.read(|engine| Ok(engine.list(&prefix.unwrap_or_default())?))?;
+    let (mut out, mut left_out) = (output::stdout(), 0);
     for id in &ids {
         if !null {
             writeln!(out, "{}", printable(id.as_str()))?;

@@ -1,18 +1,18 @@
 use std::path::PathBuf;
 
-use anyhow::Result;
-use blockyard::Config;
+use anyhow::{Result, ensure};
 use blockyard::stats::FindingKind;
+use blockyard::{Config, ErrorKind};
 
 use crate::output::{self, count};
 use crate::progress;
 use crate::store::{StoreArgs, with_engine};
 
-/// Remove the blocks that cannot be read, and mend the store's own records
+/// Remove the blocks that are corrupt, and mend the store's own records
 ///
-/// Every intact block is kept, and afterwards the store verifies. It prints a line for each loss and
-/// each mended fault. A removed block cannot be had back, so copy the store first if its disk may
-/// yet recover.
+/// It prints a line for each loss and each mended fault, and accepts records that are lost, so that
+/// the store opens again. A block that the device cannot read may be intact, so it stays and fails
+/// the command, until `rm` gives it up.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -29,18 +29,27 @@ pub struct Args {
 }
 
 pub fn run(Args { retire, store }: Args) -> Result<()> {
-    let config = retire.iter().fold(store.existing()?, Config::retire_dir);
+    let config = retire.iter().fold(store.existing()?.allow_lost_records(true), Config::retire_dir);
     with_engine(config, |engine| {
         let bar = progress::steps("repair", engine.stats()?.blocks());
         let report = engine.repair(|so_far| bar.set_position(so_far.blocks))?;
         drop(bar);
-        let mut lines: Vec<_> = report.damaged.iter().map(|it| format!("lost: {it}")).collect();
+        let (unreadable, removed): (Vec<_>, Vec<_>) =
+            report.damaged.iter().partition(|it| it.kind() == ErrorKind::Lost);
+        let mut lines: Vec<_> = removed.iter().map(|it| format!("lost: {it}")).collect();
+        lines.extend(unreadable.iter().map(|it| format!("unreadable: {it}")));
         lines.extend(report.findings.iter().map(|finding| match finding.kind {
             FindingKind::LostRecords => format!("lost: {finding}"),
             _ => format!("mended: {finding}"),
         }));
-        let removed = report.damaged.len() as u64;
+        let removed = removed.len() as u64;
         lines.push(format!("{} kept, {removed} removed", count(report.blocks - removed, "block")));
-        Ok(output::print(lines.join("\n"))?)
+        let printed = output::print(lines.join("\n"));
+        ensure!(
+            unreadable.is_empty(),
+            "the device cannot read {}; try again, or give each up with `blockyard rm`",
+            count(unreadable.len() as u64, "block")
+        );
+        Ok(printed?)
     })
 }

@@ -38,7 +38,7 @@ pub fn run(Args { json, store }: Args) -> Result<()> {
             stats.findings.iter().for_each(|it| output::tell(format_args!("warning: {it}")));
             (true, stats)
         }
-        None => (false, store.open(|engine| Ok(engine.stats()?))?),
+        None => (false, store.read(|engine| Ok(engine.stats()?))?),
     };
     Ok(output::print(match (json, in_use) {
         (true, _) => format!("{:#}", as_json(&stats, in_use)),
@@ -101,6 +101,7 @@ fn as_json(stats: &Stats, in_use: bool) -> Value {
     let limits = json!({
         "memory_budget": stats.memory_budget,
         "memory_used": stats.memory_used,
+    "writer_bytes": stats.writer_bytes,
         "disk_quota": stats.disk_quota,
         "disk_used": stats.disk_used,
     });

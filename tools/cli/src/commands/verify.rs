@@ -2,13 +2,13 @@ use anyhow::{Result, ensure};
 use blockyard::stats::{Finding, FindingKind};
 
 use crate::output::{self, count};
-use crate::store::StoreArgs;
+use crate::store::{StoreArgs, with_engine};
 use crate::{progress, size};
 
 /// Read the whole store and check every checksum
 ///
 /// It prints a line for each damaged block and each fault in the store's own records, and fails if
-/// there is any. Writes that a crash cut short are noted, but are not damage.
+/// there is any. Writes that a crash cut short are noted, but are not damage. It changes nothing.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -20,7 +20,8 @@ pub struct Args {
 }
 
 pub fn run(Args { store }: Args) -> Result<()> {
-    let report = store.open(|engine| {
+    let config = store.existing()?.read_only(true).allow_lost_records(true);
+    let report = with_engine(config, |engine| {
         let bar = progress::steps("verify", engine.stats()?.blocks());
         Ok(engine.verify(|so_far| bar.set_position(so_far.blocks))?)
     })?;

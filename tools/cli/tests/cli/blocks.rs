@@ -162,6 +162,34 @@ fn a_dead_directory_is_retired_only_by_name() {
 }
 
 #[test]
+fn lost_records_stop_every_command_but_verify_until_a_repair() {
+    let sandbox = Sandbox::new();
+    for value in ["old", "new"] {
+        sandbox.feed("put --dir s --shards 1 a", value.as_bytes()).succeeds();
+    }
+    sandbox.shell("rm $(ls s/blockyard-store/segments/* | tail -n 1)").succeeds();
+    for line in ["get a", "ls", "export out", "rm a"] {
+        sandbox.run(&format!("{line} --dir s")).fails("blockyard repair");
+    }
+    sandbox.run("verify --dir s").fails("1 fault").prints("missing");
+    sandbox.run("repair --dir s").succeeds().prints("lost: ");
+    sandbox.run("verify --dir s").succeeds();
+}
+
+#[test]
+fn commands_that_read_change_nothing_and_run_beside_another_reader() {
+    let sandbox = Sandbox::new();
+    sandbox.store_ids(&["a"]);
+    let before = sandbox.snapshot("s");
+    let config = Config::new().dir(sandbox.path("s")).persistent(SyncMode::Always);
+    let _reader = Engine::open(config.read_only(true)).unwrap();
+    for line in ["get a", "ls", "export out", "verify", "stats"] {
+        sandbox.run(&format!("{line} --dir s")).succeeds();
+    }
+    assert!(sandbox.snapshot("s") == before);
+}
+
+#[test]
 fn a_put_past_the_quota_is_refused() {
     let sandbox = Sandbox::new();
     sandbox.write("file", noise(5 << 20));
@@ -170,7 +198,7 @@ fn a_put_past_the_quota_is_refused() {
 }
 
 #[test]
-fn verify_reports_damage_that_opening_repaired() {
+fn verify_reports_a_damaged_copy_of_the_manifest() {
     let sandbox = Sandbox::new();
     sandbox.store_ids(&["a"]);
     sandbox.write("s/blockyard-store/manifest.0", "overwritten");

@@ -60,6 +60,8 @@ fn refused_threads_end_in_success_or_an_error() {
             "cd {home}; exec {as_user} prlimit --nproc={threads} ./blockyard {line} --dir s --shards 1"
         ))
     };
+    run(3, "put a tree/b").succeeds();
+    run(3, "rm a").succeeds();
     run(16, "import tree").succeeds();
     run(16, "export out").succeeds();
     sandbox.shell(&format!("cd {home}; diff -r tree out")).succeeds();

@@ -26,6 +26,7 @@ use self::consumer::Consumer;
 use self::signals::Signals;
 use crate::output::{self, count};
 use crate::size;
+use crate::stdio::Blocking;
 use crate::store::{StoreArgs, with_engine};
 
 const BLOCK_INTERVAL: Duration = Duration::from_millis(200);
@@ -175,7 +176,7 @@ impl Args {
                 let greeting = format!("listening on {}", listener.local_addr());
                 (builder.receiver(listener), Some(greeting))
             }
-            _ => (builder.receiver(ReaderReceiver::new(io::stdin())), None),
+            _ => (builder.receiver(ReaderReceiver::new(Blocking(io::stdin()))), None),
         })
     }
 }
