@@ -24,9 +24,8 @@ fn contents(size: usize) -> Vec<u8> {
     (0..size).map(|at| (at % 251 + at / 4093 + size) as u8).collect()
 }
 
-/// Only its protection keeps such a block from expiring at once.
 fn protected() -> PutOptions {
-    PutOptions::new(DiskOnly).ttl(Duration::ZERO).protected()
+    PutOptions::new(DiskOnly).protected()
 }
 
 fn cache_config(root: &Path) -> Config {
@@ -65,7 +64,6 @@ async fn write_a_store() -> blockyard::Result<()> {
         engine.put(format!("sized/{size}"), contents(size), options).await?;
     }
     assert!(engine.put_iterator("rdd_1_2", [(1u32, "é".to_owned())], DiskOnly).await?.is_stored());
-    engine.put("protected", "", protected()).await?;
     engine.broadcast(3).store(&vec![2u64, 3, 500]).await?;
     let mut output = engine.map_output_writer(4, 5, 3, DiskOnly)?;
     output.write(1, b"partition").await?;
@@ -78,7 +76,7 @@ async fn write_a_store() -> blockyard::Result<()> {
     engine.stop().await?;
 
     let cache = Engine::open(cache_config(&root.join("store")).cache(1 << 20)).await?;
-    cache.put("cached", "bytes", DiskOnly).await?;
+    cache.put("protected", "bytes", protected()).await?;
     cache.stop().await
 }
 
@@ -140,10 +138,12 @@ async fn a_store_of_format_2_opens_whole() -> blockyard::Result<()> {
     let root = copy_of("format-2", &sandbox);
     let cache = Engine::open(cache_config(&root).persistent(SyncMode::Always)).await?;
     assert_eq!(cache.stats().await?.disk_quota, Some(1 << 20));
-    assert!(cache.get("cached").await?.unwrap() == b"bytes"[..]);
+    for number in 0..40 {
+        cache.put(number.to_string(), contents(100_000), DiskOnly).await?;
+    }
+    assert!(cache.get("protected").await?.unwrap() == b"bytes"[..]);
 
-    let engine = open_whole(config(&root), 11).await?;
-    assert!(engine.contains("protected").await?);
+    let engine = open_whole(config(&root), 10).await?;
     let misread =
         async { engine.get_values::<(i32, String)>("rdd_1_2").await?.unwrap().collect().await };
     assert_fails(misread.await, ErrorKind::WrongType, &[]);

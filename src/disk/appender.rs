@@ -32,6 +32,7 @@ pub(super) struct Appender {
     blanked: u64,
     batch: Option<Batch>,
     catalog: Catalog,
+    takes_records: bool,
 }
 
 struct Batch {
@@ -90,6 +91,7 @@ impl Appender {
             blanked: 0,
             batch: None,
             catalog: Catalog::default(),
+            takes_records: true,
         }
     }
 
@@ -100,6 +102,10 @@ impl Appender {
 
     pub fn has_open_batch(&self) -> bool {
         self.batch.as_ref().is_some_and(|batch| batch.end > 0)
+    }
+
+    pub fn stop_taking_records(&mut self) {
+        self.takes_records = false;
     }
 
     pub fn lack(&self, record: &Record<'_>) -> Lack {
@@ -117,7 +123,10 @@ impl Appender {
         };
         let fits_batch =
             self.batch.as_ref().is_some_and(|batch| used + added <= batch.buffer.len().min(room));
-        if index_pages > MAX_INDEX_PAGES || (!fits_batch && used + lone > room) {
+        if !self.takes_records
+            || index_pages > MAX_INDEX_PAGES
+            || (!fits_batch && used + lone > room)
+        {
             Lack::Segment
         } else if fits_batch {
             Lack::Nothing

@@ -268,8 +268,12 @@ impl Lane {
             outcome.map_err(|error| self.site.store.blame(self.dir, error))?;
             let mut state = self.state.borrow_mut();
             state.stranded.remove(0);
-            // Puts must not go on spending the reserve.
-            state.borrowed.get_or_insert(Right::Removal);
+            if let Some(open) =
+                state.appender.as_mut().filter(|it| it.segment.key == tail.segment.key)
+            {
+                // Its next writes could need the reserve too, and only a new segment waits for compaction.
+                open.stop_taking_records();
+            }
             if self.site.is_persistent() {
                 state.note_unsynced(tail);
             }

@@ -23,10 +23,11 @@ use crate::{Error, ErrorKind, Result};
 /// The least that is drawn from the reserve at once. A smaller segment would be mostly headers.
 const LEAST_DRAW_BYTES: u64 = 64 << 10;
 
-/// What a folder may need for one more name: on ext4, an index and two blocks of entries. XFS wants
-/// about 200 KiB.
+/// What a folder may need for one more name: on ext4, an index and two blocks of entries.
 const FIRST_CUT_BYTES: u64 = 4 * PAGE as u64;
 
+/// The reserves hold at most this fraction of a quota for the filesystems' own needs.
+const METADATA_FRACTION: u64 = 32;
 const MAX_EXTENT_BYTES: u64 = 1 << 20;
 /// Tombstones for tiny blocks all over the store take this much per segment before any segment holds
 /// enough garbage to compact.
@@ -68,6 +69,8 @@ struct Reserve {
     max_len: u64,
     /// The filesystem may free an extent only when none of it is left, as btrfs does.
     needs_small_extents: bool,
+    /// What it holds for the filesystem's own needs.
+    for_metadata: u64,
     held: Allotment,
     segments: AtomicU64,
     largest_segment: AtomicU64,
@@ -114,9 +117,9 @@ impl Reserve {
         let for_tombstones = self.segments.load(Relaxed) * TOMBSTONE_BYTES_PER_SEGMENT;
         match self.for_compaction(segment_len) {
             0 => 0,
-            for_compaction => {
-                self.max_len.min(for_compaction + 2 * LEAST_DRAW_BYTES + for_tombstones)
-            }
+            for_compaction => self
+                .max_len
+                .min(for_compaction + 2 * LEAST_DRAW_BYTES + for_tombstones + self.for_metadata),
         }
     }
 
@@ -167,10 +170,7 @@ async fn write_noise(io: &Io, file: &File, range: Range<u64>) -> Result<()> {
     let hasher = ahash::RandomState::with_seeds(1, 2, 3, 4);
     let words = 0..(range.end - range.start).min(MAX_EXTENT_BYTES).div_ceil(8);
     let noise = Bytes::from_iter(words.flat_map(|word| hasher.hash_one(word).to_le_bytes()));
-    for offset in range.clone().step_by(noise.len()) {
-        io.write(file, offset, noise.slice(..noise.len().min((range.end - offset) as usize)))
-            .await?;
-    }
+    io.fill(file, range, noise).await?;
     io.sync(file).await
 }
 
@@ -187,6 +187,11 @@ impl Space {
                 path,
                 max_len: settings.max_file_size / PAGE as u64 * PAGE as u64,
                 needs_small_extents: !root.overwrites_in_place,
+                for_metadata: root
+                    .metadata_bytes
+                    .min(quota.unwrap_or(u64::MAX) / METADATA_FRACTION / roots.len() as u64)
+                    / PAGE as u64
+                    * PAGE as u64,
                 held,
                 segments: 0.into(),
                 largest_segment: 0.into(),

@@ -6,6 +6,8 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use libc::{EXT4_SUPER_MAGIC, TMPFS_MAGIC, XFS_SUPER_MAGIC};
+
 use super::lock::FolderLock;
 use super::op::{Access, Identity, identity, leads_to};
 use super::{permissions, scratch};
@@ -22,6 +24,8 @@ pub(crate) struct Root {
     pub direct_io: bool,
     /// Whether space that has been written once can be written again with no change to metadata.
     pub overwrites_in_place: bool,
+    /// The free space that the filesystem may insist on before it makes or changes any file.
+    pub metadata_bytes: u64,
     /// It changes whenever what the kernel had not yet written here may have been lost.
     pub page_cache: u128,
     /// The lock keeps the folder's inode from being reused. A simulated folder has none.
@@ -85,9 +89,11 @@ impl Claim {
             claim.locks.push(lock);
             let identity = path.metadata().ok().map(|metadata| identity(&metadata));
             let (page_cache, overwrites_in_place) =
-                (page_cache(identity), overwrites_in_place(&path));
+                (page_cache(identity), is_on(&path, &[EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC]));
+            let metadata_bytes = metadata_bytes(&path);
             claim.roots.push(Root {
                 path,
+                metadata_bytes,
                 direct_io: false,
                 overwrites_in_place,
                 page_cache,
@@ -103,7 +109,8 @@ impl Claim {
                 permissions::check_owner(&root.path, sample, access)?;
             }
             claim.new_modes.push(sample.map(|sample| sample.mode()));
-            root.direct_io = direct_io && is_direct && !is_tmpfs(&root.path);
+            // tmpfs takes `O_DIRECT`, but has no device to reach.
+            root.direct_io = direct_io && is_direct && !is_on(&root.path, &[TMPFS_MAGIC]);
         }
         Ok(claim)
     }
@@ -250,9 +257,9 @@ fn reads_directly(folder: &Path) -> bool {
     fs::read_dir(folder).is_ok_and(|list| list.map(read).any(|count| matches!(count, Ok(1..))))
 }
 
-/// tmpfs takes `O_DIRECT`, but has no device to reach.
-fn is_tmpfs(folder: &Path) -> bool {
-    rustix::fs::statfs(folder).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC as rustix::fs::FsWord)
+fn is_on(folder: &Path, filesystems: &[libc::c_long]) -> bool {
+    let is_known = |kind| filesystems.iter().any(|&it| it as rustix::fs::FsWord == kind);
+    rustix::fs::statfs(folder).is_ok_and(|filesystem| is_known(filesystem.f_type))
 }
 
 /// Names the boot, the folder's device, and that filesystem's time in the kernel where sysfs shows it.
@@ -271,9 +278,9 @@ fn page_cache(folder: Option<Identity>) -> u128 {
     boot.as_u128() ^ (u128::from(device) << 64 | u128::from(mounted))
 }
 
-fn overwrites_in_place(folder: &Path) -> bool {
-    let known = [libc::EXT4_SUPER_MAGIC, libc::XFS_SUPER_MAGIC].map(|it| it as rustix::fs::FsWord);
-    rustix::fs::statfs(folder).is_ok_and(|filesystem| known.contains(&filesystem.f_type))
+/// XFS wants about 200 KiB for a new file, and btrfs frees only whole extents.
+fn metadata_bytes(folder: &Path) -> u64 {
+    if is_on(folder, &[EXT4_SUPER_MAGIC, TMPFS_MAGIC]) { 0 } else { 1 << 20 }
 }
 
 fn unusable(dir: &Path, cause: io::Error) -> Error {

@@ -23,6 +23,7 @@ mod uring;
 
 use std::cell::RefCell;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::pin::Pin;
@@ -45,6 +46,10 @@ use crate::{Error, Result};
 /// Reads that completed together are delivered this much a round. The requests that follow from the
 /// first then reach the device while the rest are being checked.
 const ROUND_READ_BYTES: usize = 16 << 10;
+
+/// With this much free, a filesystem is unlikely to fill up before a new file has been written.
+const AMPLE_FREE_BYTES: u64 = 1 << 30;
+const ZEROS_BYTES: usize = 1 << 20;
 
 /// A shard's only source of time.
 pub(crate) trait Clock {
@@ -173,17 +178,33 @@ impl Io {
         self.start(Op::Sync { file: file.clone() }).await.map(drop)
     }
 
-    /// Makes the file at least `len` long, with its space reserved if the filesystem can.
+    /// Makes the file at least `len` long, with its space reserved. Without `fallocate` that means
+    /// writing it, which is done only if the filesystem is close to full.
     pub async fn allocate(&self, file: &File, len: u64) -> Result<()> {
         match self.preallocate(file, len).await {
-            Err(error) if error.is_os(io::ErrorKind::Unsupported) => {
-                self.set_len(file, len.max(self.len(file).await?)).await
-            }
-            outcome => outcome,
+            Err(error) if error.is_os(io::ErrorKind::Unsupported) => {}
+            outcome => return outcome,
         }
+        let old_len = self.len(file).await?;
+        if file.free_space() < len + AMPLE_FREE_BYTES {
+            let zeros =
+                Piece::standalone(ZEROS_BYTES).map_err(|cause| Error::io("map memory", cause))?;
+            let [start, end] = [old_len, len].map(|it| it.next_multiple_of(PAGE as u64));
+            self.fill(file, start..end, Bytes::from_owner(zeros)).await?;
+        }
+        self.set_len(file, len.max(old_len)).await
     }
 
-    /// The same, but it fails where the filesystem cannot reserve space.
+    /// Repeats `pattern` all over `range`.
+    pub async fn fill(&self, file: &File, range: Range<u64>, pattern: Bytes) -> Result<()> {
+        for offset in range.clone().step_by(pattern.len()) {
+            let len = pattern.len().min((range.end - offset) as usize);
+            self.write(file, offset, pattern.slice(..len)).await?;
+        }
+        Ok(())
+    }
+
+    /// Reserves space for the file to be `len` long. It fails where there is no `fallocate`.
     pub async fn preallocate(&self, file: &File, len: u64) -> Result<()> {
         self.start(Op::Allocate { file: file.clone(), len }).await.map(drop)
     }

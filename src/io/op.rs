@@ -155,6 +155,12 @@ impl File {
         metadata.map_or(true, |metadata| leads_to(path, identity(&metadata)))
     }
 
+    /// The bytes that its filesystem has free, or 0 if that is not known.
+    pub(super) fn free_space(&self) -> u64 {
+        let usage = self.os().and_then(|file| Ok(rustix::fs::fstatvfs(file)?));
+        usage.map_or(0, |it| it.f_bavail.saturating_mul(it.f_frsize))
+    }
+
     /// Whether most of it takes no space.
     pub fn is_sparse(&self) -> bool {
         self.os().and_then(fs::File::metadata).is_ok_and(|it| it.blocks() * 512 < it.len() / 2)

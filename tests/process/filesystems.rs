@@ -198,8 +198,7 @@ impl<'a> Crowded<'a> {
     }
 
     fn take_all_space(&self) {
-        let mut ballast =
-            File::options().append(true).create(true).open(self.dir.join("ballast")).unwrap();
+        let mut ballast = File::options().append(true).open(self.dir.join("ballast")).unwrap();
         // ext4 sets aside more than a write needs until it is synced.
         for _ in 0..2 {
             while ballast.write_all(&[1; 4 * KIB]).is_ok() {}
@@ -208,9 +207,8 @@ impl<'a> Crowded<'a> {
     }
 
     fn drop_ballast(&self) {
-        fs::remove_file(self.dir.join("ballast")).unwrap();
-        // ext4 reuses a file's blocks only once its deletion is in the journal.
-        File::open(self.dir).unwrap().sync_all().unwrap();
+        // ext4 reuses a file's blocks only once the cut is in the journal.
+        File::create(self.dir.join("ballast")).unwrap().sync_all().unwrap();
     }
 
     /// Removes all but every fourth block, so that no segment empties without being compacted.

@@ -161,7 +161,8 @@ impl Model {
             damage: self.damage.clone(),
             stopping: false,
             stopped_cleanly: None,
-            follows_clean_stop: self.stopped_cleanly == Some(true),
+            // A directory can fail in the last write of its manifest, after every change is durable.
+            follows_clean_stop: self.stopped_cleanly == Some(true) && !self.has_device_failed(),
             unchecked_lives: self.unchecked_lives + 1,
             ..*self
         }

@@ -92,6 +92,7 @@ impl Process {
             path: path.clone(),
             direct_io: plan.direct_io,
             overwrites_in_place: true,
+            metadata_bytes: 0,
             page_cache: machine.page_cache(),
             identity: None,
         };
