@@ -179,6 +179,8 @@ impl Error {
                     | libc::ENFILE
                     | libc::ENOMEM
                     | libc::EAGAIN
+                    | libc::EINTR
+                    | libc::ECANCELED
                     | libc::ENOBUFS
                     | libc::EFBIG
             )

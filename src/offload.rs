@@ -31,9 +31,7 @@ pub(crate) fn with_pool<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// Starts `work` on this thread's pool, or without one does it now. The receiver fails if it panics.
-pub(crate) fn on_pool<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> oneshot::Receiver<T> {
+fn on_pool<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> oneshot::Receiver<T> {
     // The work may run here, and call this again.
     match POOL.try_with(|pool| pool.borrow().clone()).ok().flatten() {
         Some(pool) => pool.spawn(work),

@@ -48,7 +48,7 @@ impl Census {
         let mut census =
             Self { folder: root.join(CENSUS), expected: BTreeMap::new(), lost: Vec::new() };
         // Names are sorted, so a segment that has both entries ends up as sealed.
-        for entry in io.list(&census.folder).await? {
+        for entry in io.list_if_there(&census.folder).await? {
             match Standing::parse_entry(&entry) {
                 Some((name, Standing::Lost)) => census.lost.push(name),
                 other => census.expected.extend(other),
@@ -113,8 +113,8 @@ impl Entry {
         Self { folder: root.join(CENSUS), name }
     }
 
-    /// Fails only if the sync does. A segment works without an entry, which the next open adds, so
-    /// a disk too full for one stops nothing.
+    /// A segment works without an entry, which the next open adds, so a disk too full for one stops
+    /// nothing. No later open would add that of a loss.
     pub async fn record(&self, io: &Io, standing: Standing) -> Result<()> {
         let entered = async {
             io.open(&self.path(standing), OpenMode { create: true, direct: false }).await?;
@@ -123,8 +123,10 @@ impl Entry {
                 Standing::Open | Standing::Lost => Ok(()),
             }
         };
-        if let Err(error) = entered.await {
-            tracing::warn!(%error, "the census is out of date until the next open");
+        match entered.await {
+            Err(error) if standing == Standing::Lost => return Err(error),
+            Err(error) => tracing::warn!(%error, "the census is out of date until the next open"),
+            Ok(()) => {}
         }
         self.sync(io).await
     }

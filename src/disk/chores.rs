@@ -59,6 +59,9 @@ impl DiskStore {
             barrier.wait().await?;
             if self.site.settings.is_cache {
                 self.start_cache(barrier, self.superseded.take()).await?;
+            } else if self.site.store.doubts.eras.void_before > 0 {
+                // A cache of format 1 has void blocks, and does not remember that it is a cache.
+                self.drop_stale_blocks(&self.superseded.take()).await;
             }
             if self.site.settings.is_read_only {
                 requests.await;

@@ -9,13 +9,9 @@ use super::store::Store;
 use super::{DiskStore, Durability};
 use crate::{Error, ErrorKind, Result};
 
-/// Whether an error speaks of the directory or its device, and not of a limit or a refusal that
-/// may pass.
+/// Whether an error speaks of the directory or its device, and not of this process's limits.
 pub(super) fn is_device_fault(error: &Error) -> bool {
-    use std::io::ErrorKind::{ExecutableFileBusy, PermissionDenied, ResourceBusy, TooManyLinks};
-    let refusals = [PermissionDenied, ResourceBusy, ExecutableFileBusy, TooManyLinks];
-    let is_refusal = error.is_host_limit() || refusals.into_iter().any(|it| error.is_os(it));
-    error.kind() == ErrorKind::Io && !is_refusal
+    error.kind() == ErrorKind::Io && !error.is_host_limit()
 }
 
 impl Store {
@@ -32,7 +28,12 @@ impl Store {
 
     /// Takes `dir` out of use if `error`, from creating or writing a file there, is its fault.
     pub(super) fn blame(&self, dir: usize, error: Error) -> Error {
-        if is_device_fault(&error) { self.fail(dir, error) } else { error }
+        use std::io::ErrorKind::{
+            ExecutableFileBusy, PermissionDenied, ResourceBusy, TooManyLinks,
+        };
+        let refusals = [PermissionDenied, ResourceBusy, ExecutableFileBusy, TooManyLinks];
+        let may_pass = refusals.into_iter().any(|it| error.is_os(it));
+        if is_device_fault(&error) && !may_pass { self.fail(dir, error) } else { error }
     }
 
     /// Runs `attempt` on `slot`, and again elsewhere for as long as it finds a directory failing.

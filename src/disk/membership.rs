@@ -62,10 +62,9 @@ impl Membership {
         self.candidates.iter().map(|candidate| candidate.root.clone()).collect()
     }
 
-    /// Whether directory `dir` has any blocks that count.
-    pub fn has_blocks_in(&self, dir: usize) -> bool {
-        let candidate = &self.candidates[dir];
-        candidate.has_segments && !(self.is_cache && candidate.is_outdated)
+    /// Whether directory `dir` has blocks that no longer count. Beginning the epoch deletes them.
+    pub fn is_void(&self, dir: usize) -> bool {
+        self.is_cache && self.candidates[dir].is_outdated
     }
 
     /// Writes the new manifest to every directory. A crash at any step leaves a store that opens.
@@ -108,7 +107,8 @@ impl Membership {
     /// Marks the directories that the store has gone on without, and those that were put back from
     /// an older copy. `true` if the blocks of the others are in doubt too.
     fn find_outdated(&mut self, settings: DiskSettings) -> Result<bool> {
-        let reached = self.candidates.iter().map(|it| it.reached).max().unwrap_or(0);
+        let reached =
+            self.candidates.iter().map(|it| it.reached).fold(settings.lost_dirs_epoch, u32::max);
         let mut is_rolled_back = false;
         for candidate in &mut self.candidates {
             let (path, own) = (&candidate.root.path, candidate.files.manifest.as_ref());
@@ -130,8 +130,12 @@ impl Membership {
                     return Err(Error::invalid_config(message).at(path));
                 }
                 // If it has run without the others, it has seen removals that they have not.
-                is_rolled_back |= own
-                    .is_some_and(|own| own.members.iter().all(|it| !lists(&self.manifest, it.dir)));
+                if own
+                    .is_some_and(|own| own.members.iter().all(|it| !lists(&self.manifest, it.dir)))
+                {
+                    self.manifest.eras.void_all_before(reached.saturating_add(1));
+                    is_rolled_back = true;
+                }
                 self.findings.push(finding(
                     FindingKind::LostDirectory,
                     "its blocks may be out of date, so the cache drops them",
@@ -194,7 +198,7 @@ impl Membership {
             |it: &Candidate| it.reached.max(it.files.manifest.as_ref().map_or(0, |own| own.epoch));
         let exhausted =
             || Error::new(ErrorKind::Unsupported, "the store has been opened too many times");
-        let latest = self.candidates.iter().map(latest).max().unwrap_or(0);
+        let latest = self.candidates.iter().map(latest).fold(settings.lost_dirs_epoch, u32::max);
         let Manifest { format, epoch, members, eras, cache, .. } = &mut self.manifest;
         *epoch = latest.checked_add(1).ok_or_else(exhausted)?;
         if settings.is_cache {

@@ -94,6 +94,8 @@ pub(crate) struct DiskSettings {
     pub is_cache: bool,
     /// It opens without a directory that is lost. A store that only remembers being a cache does not.
     pub may_lose_dirs: bool,
+    /// The latest epoch in the directories that it can read, but must do without.
+    pub lost_dirs_epoch: u32,
     pub allows_lost_records: bool,
     pub is_read_only: bool,
     /// How many files each shard may have open for reading.

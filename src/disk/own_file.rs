@@ -21,7 +21,7 @@ use crate::limits::MAX_BLOCK_BYTES;
 use crate::stats::DiskUsage;
 use crate::{Error, ErrorKind, Result};
 
-/// One write. It is a whole number of checksum chunks.
+/// The largest write. Each is a whole number of checksum chunks.
 const WRITE_BYTES: usize = 1 << 20;
 
 /// Writes in flight to all of a shard's own files.
@@ -192,13 +192,16 @@ impl FileWriter {
         while data.has_remaining() {
             let (mut buffer, filled) = match self.partial.take() {
                 Some(partial) => partial,
-                None => (self.site.buffers.take(WRITE_BYTES)?, 0),
+                None => {
+                    // A caller that stalls after whole chunks then holds no buffer here.
+                    let len = data.remaining().next_multiple_of(CHUNK).min(WRITE_BYTES);
+                    (self.site.buffers.take(len)?, 0)
+                }
             };
             let len = (filled + 1).next_multiple_of(CHUNK).min(filled + data.remaining());
             let begun = self.crcs.pop_if(|_| !filled.is_multiple_of(CHUNK)).unwrap_or(0);
             self.crcs.push(body::fill_chunk(&mut buffer[filled..len], &mut data, begun));
-            // A caller that stalls after whole chunks holds no buffer here.
-            match len == WRITE_BYTES || (len.is_multiple_of(CHUNK) && !data.has_remaining()) {
+            match len == buffer.len() {
                 true => self.send(buffer, len).await?,
                 false => self.partial = Some((buffer, len)),
             }

@@ -68,7 +68,10 @@ impl DiskStore {
             self.files.get_mut().insert(version, Rc::new(self.own_files.adopt(name, place, size)));
         }
         let records_lost = findings.iter().any(|finding| finding.kind == FindingKind::LostRecords);
-        site.store.doubts.has_lost_changes.fetch_or(records_lost, Relaxed);
+        site.store
+            .doubts
+            .has_lost_changes
+            .fetch_or(records_lost && site.settings.is_cache, Relaxed);
         for (name, place) in site.store.finish_recovery(records_lost && !site.settings.is_cache) {
             // An orphan that cannot be measured can still be deleted.
             let measure = async {

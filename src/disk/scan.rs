@@ -164,12 +164,11 @@ impl SegmentReader<'_> {
         let is_whole = doubts.is_empty()
             && survey.gaps().next().is_none()
             && survey.reaches_index(&catalog, len);
-        if !is_whole && !self.settings.opens_with_lost_records() {
+        if !is_whole {
             return Err(error);
         }
-        let kind = if is_whole { FindingKind::DamagedCopy } else { FindingKind::LostRecords };
         let detail = "the device cannot read the index at the end of the segment".to_owned();
-        let finding = Finding::new(kind, self.file.path(), detail);
+        let finding = Finding::new(FindingKind::DamagedCopy, self.file.path(), detail);
         Ok(Contents { findings: vec![finding], ..Contents::sealed(catalog, len) })
     }
 
@@ -183,6 +182,11 @@ impl SegmentReader<'_> {
             _ => None,
         };
         let mut survey = self.confirmed_survey(len).await?;
+        if survey.frames.is_empty() && survey.unreadable_frame().is_some() {
+            // It would be deleted as empty, though the device may only be failing for a while.
+            let message = "the device cannot read any of the segment's records";
+            return Err(Error::new(ErrorKind::Io, message).at(self.file.path()));
+        }
         survey.durable = survey.durable.max(noted.unwrap_or(0));
         let mut findings = self.damage(&survey, false);
         let rewrites = !self.settings.is_read_only;

@@ -111,7 +111,7 @@ impl DiskStore {
 
     /// A void block needs a tombstone only to hide an older put that is not void. The manifest
     /// hides the others.
-    async fn drop_stale_blocks(&self, superseded: &HashSet<Key>) {
+    pub(super) async fn drop_stale_blocks(&self, superseded: &HashSet<Key>) {
         let doubts = &self.site.store.doubts;
         let eras = doubts.eras(self.site.store.epoch);
         let is_suspect = |version: Serial| {

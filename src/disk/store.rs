@@ -106,8 +106,8 @@ impl Store {
         if !settings.is_read_only {
             membership.begin_epoch(io, &store.space).await?;
         }
-        for dir in (0..store.roots.len())
-            .filter(|&dir| !settings.is_read_only || membership.has_blocks_in(dir))
+        for dir in
+            (0..store.roots.len()).filter(|&dir| !settings.is_read_only || !membership.is_void(dir))
         {
             store.take_inventory(io, dir, settings).await?;
         }
@@ -142,7 +142,9 @@ impl Store {
             io.sync_dir(&folder).await?;
         }
         let mut census = Census::read(io, root).await?;
-        for name in io.list(&folder).await?.iter().filter_map(|name| SegmentName::parse(name)) {
+        for name in
+            io.list_if_there(&folder).await?.iter().filter_map(|name| SegmentName::parse(name))
+        {
             self.space.count_segments(dir, 1);
             let file = SegmentFile::new(name, dir, self, settings.placement);
             self.segments.push(Arc::new(SegmentFile { standing: census.find(name), ..file }));

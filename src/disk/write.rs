@@ -141,6 +141,16 @@ impl DiskStore {
         Ok(Staged::of(record_of(name, Serial::default(), None), None))
     }
 
+    /// Removes a block that has expired, so that no crash brings it back, and says whether it was there.
+    pub async fn remove_expired(&self, id: &BlockId) -> Result<bool> {
+        let staged = self.stage_removal(id).await?;
+        // A cache's journal has seen to that.
+        if let Some(dir) = staged.dir().filter(|_| !self.site.settings.is_cache) {
+            self.commit_change(dir).await?;
+        }
+        Ok(self.apply(staged))
+    }
+
     /// Fails if the block that is there for `id` cannot be promised to survive: its directory has
     /// failed.
     pub fn check_sound(&self, id: &BlockId) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The engine's threads: one per shard, and one that starts them and cleans up after them.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, mpsc as std_mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -126,7 +127,11 @@ fn supervise(
             let alive = alive.clone();
             let main = move || {
                 let _alive = alive;
-                run_shard(assignment, plan.io, cluster, roots, started)
+                // The other shards would wait for one that panicked before it had started.
+                let run =
+                    AssertUnwindSafe(|| run_shard(assignment, plan.io, cluster, roots, started));
+                catch_unwind(run)
+                    .unwrap_or_else(|_| Err(shard_panicked()))
                     .inspect_err(|error| cluster.bury(index, error.clone()))
             };
             thread::Builder::new()

@@ -126,6 +126,7 @@ impl Plan {
             quota: config.disk_quota,
             is_cache: config.cache,
             may_lose_dirs,
+            lost_dirs_epoch: 0,
             allows_lost_records: config.allow_lost_records,
             is_read_only: config.read_only,
             // A quarter of the limit leaves the rest to the program that embeds us.

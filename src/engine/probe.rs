@@ -32,17 +32,22 @@ pub(super) async fn plan(mut config: Config, host: &Host) -> Result<(Plan, Vec<F
             |dir: &PathBuf| remembered_quota(&dir.join(STORE_FOLDER), outside::read_start);
         let fault_of =
             |dir: &PathBuf| may_lose_dirs.then(|| Claim::fault_of(dir, tenure, access))?;
-        let quota = dirs.iter().filter_map(quota_in).max().map(|(_, quota)| quota);
-        let _ = report.send((quota, Vec::from_iter(dirs.iter().map(fault_of))));
+        let _ = report.send((
+            Vec::from_iter(dirs.iter().map(quota_in)),
+            Vec::from_iter(dirs.iter().map(fault_of)),
+        ));
     };
     let prober =
         thread::Builder::new().name("blockyard".to_owned()).spawn(probe).map_err(cannot_spawn)?;
-    let (quota, faults) = probed.await.map_err(|_| shard_panicked())?;
+    let (remembered, faults) = probed.await.map_err(|_| shard_panicked())?;
     // It has ended, and must not count against a limit on threads.
     let _ = prober.join();
     if faults.iter().all(Option::is_some) {
         return Ok((plan, Vec::new()));
     }
+    let quota = remembered.iter().flatten().max().map(|&(_, quota)| quota);
+    let of_lost_dirs = remembered.iter().zip(&faults).filter(|(_, fault)| fault.is_some());
+    let lost_dirs_epoch = of_lost_dirs.filter_map(|(it, _)| it.map(|(epoch, _)| epoch)).max();
     let mut lost = Vec::new();
     config.dirs.clear();
     for (dir, fault) in plan.dirs.into_iter().zip(faults) {
@@ -55,5 +60,7 @@ pub(super) async fn plan(mut config: Config, host: &Host) -> Result<(Plan, Vec<F
         tracing::warn!(%finding, "a directory is lost");
         lost.push(finding);
     }
-    Ok((Plan::new(config, host, quota)?, lost))
+    let mut plan = Plan::new(config, host, quota)?;
+    plan.settings.disk.lost_dirs_epoch = lost_dirs_epoch.unwrap_or(0);
+    Ok((plan, lost))
 }

@@ -1,4 +1,4 @@
-//! The back end that works everywhere: ordinary system calls on the shard's pool of threads.
+//! The back end that works everywhere: ordinary system calls on a pool of threads.
 
 use std::os::unix::fs::FileExt;
 use std::task::{Context, Poll};
@@ -11,12 +11,14 @@ use tokio::sync::oneshot::Receiver;
 
 use super::aio::AioReads;
 use super::op::{Backend, Completion, Handle, Op, Outcome};
-use crate::offload;
+use crate::pool::Pool;
 
 #[derive(Default)]
 pub(super) struct Blocking {
     running: FuturesUnordered<Receiver<Completion>>,
     reads: Option<AioReads>,
+    /// Callers' code has another pool, since it may wait for I/O.
+    pool: Pool,
 }
 
 impl Blocking {
@@ -31,13 +33,15 @@ impl Backend for Blocking {
     fn start(&mut self, ticket: usize, op: Op) {
         match (&mut self.reads, &op) {
             (Some(reads), Op::Read { .. }) => reads.start(ticket, op),
-            _ => self.running.push(on_pool(ticket, op)),
+            _ => self.running.push(on_pool(&self.pool, ticket, op)),
         }
     }
 
     fn poll(&mut self, cx: &mut Context<'_>, completed: &mut Vec<Completion>) -> io::Result<()> {
         if let Some(reads) = &mut self.reads {
-            reads.poll(cx, completed, |ticket, op| self.running.push(on_pool(ticket, op)))?;
+            reads.poll(cx, completed, |ticket, op| {
+                self.running.push(on_pool(&self.pool, ticket, op))
+            })?;
         }
         while let Poll::Ready(Some(completion)) = self.running.poll_next_unpin(cx) {
             completed.push(completion.map_err(io::Error::other)?);
@@ -51,8 +55,8 @@ impl Backend for Blocking {
     }
 }
 
-fn on_pool(ticket: usize, mut op: Op) -> Receiver<Completion> {
-    offload::on_pool(move || Completion { ticket, result: perform(&mut op), op })
+fn on_pool(pool: &Pool, ticket: usize, mut op: Op) -> Receiver<Completion> {
+    pool.spawn(move || Completion { ticket, result: perform(&mut op), op })
 }
 
 fn perform(op: &mut Op) -> io::Result<Outcome> {

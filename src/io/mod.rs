@@ -51,6 +51,9 @@ const ROUND_READ_BYTES: usize = 16 << 10;
 const AMPLE_FREE_BYTES: u64 = 1 << 30;
 const ZEROS_BYTES: usize = 1 << 20;
 
+/// After this many refusals in a row, an operation fails and is not repeated.
+const MAX_REFUSALS: u32 = 1000;
+
 /// A shard's only source of time.
 pub(crate) trait Clock {
     fn sleep(&self, duration: Duration) -> LocalBoxFuture<'static, ()>;
@@ -66,6 +69,8 @@ struct Driver {
     in_flight: usize,
     /// How many of the last operations were reads that started with nothing else in flight.
     lone_reads: u64,
+    /// How many of the last completions were of operations that were not tried.
+    refusals: u32,
     completed: Vec<Completion>,
 }
 
@@ -91,13 +96,15 @@ impl Io {
             tickets: Slab::new(),
             in_flight: 0,
             lone_reads: 0,
+            refusals: 0,
             completed: Vec::new(),
         })))
     }
 
     /// Submits operations and delivers completions. Nothing moves unless the shard calls this.
     pub fn drive(&self, cx: &mut Context<'_>) -> Result<()> {
-        let Driver { backend, tickets, in_flight, completed, .. } = &mut *self.0.borrow_mut();
+        let Driver { backend, tickets, in_flight, completed, refusals, .. } =
+            &mut *self.0.borrow_mut();
         backend.poll(cx, completed).map_err(|cause| Error::io("submit I/O", cause))?;
         let mut read_bytes = 0;
         let round = completed.iter().take_while(|completion| {
@@ -110,7 +117,13 @@ impl Io {
             cx.waker().wake_by_ref();
         }
         for Completion { ticket, op, result } in completed.drain(..round) {
-            let output = match conclude(op, result) {
+            let is_refused = result.as_ref().is_err_and(was_not_tried);
+            *refusals = if is_refused { refusals.wrapping_add(1) } else { 0 };
+            let progress = match is_refused && *refusals % MAX_REFUSALS != 0 {
+                true => Progress::Again(op),
+                false => conclude(op, result),
+            };
+            let output = match progress {
                 Progress::Done(output) => output,
                 Progress::Again(rest) => {
                     backend.start(ticket, rest);
@@ -251,6 +264,14 @@ impl Io {
         }
     }
 
+    /// The same, with no names for a directory that does not exist.
+    pub async fn list_if_there(&self, path: &Path) -> Result<Vec<String>> {
+        match self.list(path).await {
+            Err(error) if error.is_os(io::ErrorKind::NotFound) => Ok(Vec::new()),
+            listed => listed,
+        }
+    }
+
     fn start(&self, op: Op) -> Pending {
         let mut driver = self.0.borrow_mut();
         let ticket = driver.tickets.insert(Ticket::Waiting(None));
@@ -277,9 +298,6 @@ enum Progress {
 /// Decides whether an operation is over, so that no caller ever sees a partial transfer.
 fn conclude(op: Op, result: io::Result<Outcome>) -> Progress {
     let output = match (op, result) {
-        (op, Err(cause)) if was_not_tried(&cause) => {
-            return Progress::Again(op);
-        }
         (op, Err(cause)) => Err(op.failure(cause)),
         (Op::Read { file, offset, buffer, filled }, Ok(Outcome::Count(count))) => {
             let filled = filled + count as usize;

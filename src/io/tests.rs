@@ -239,6 +239,7 @@ fn on_real_files(runtime: Runtime, case: impl AsyncFnOnce(&Io, &Root)) {
 fn on_simulated_files(seed: u64, case: impl AsyncFnOnce(&Io, &Root)) {
     let (machine, mut random) = (Machine::new(seed), fastrand::Rng::with_seed(seed));
     let root = Root {
+        metadata_bytes: 0,
         path: "/store".into(),
         direct_io: true,
         overwrites_in_place: true,

@@ -1,14 +1,12 @@
 //! The io_uring back end.
 //!
 //! tokio-uring submits only when its thread parks or its queue overflows, so a busy shard would
-//! leave its I/O unsent. Reads, writes and syncs therefore go through a ring that the shard submits
-//! and reaps itself, in batches. Operations on names are rare, and go through tokio-uring's ring:
-//! that has a single slot, so a no-op pushed behind one sends it at once. What no ring can do (list,
+//! leave its I/O unsent, and it panics if the kernel refuses a submission. Operations therefore go
+//! through a ring that the shard submits and reaps itself, in batches. What no ring can do (list,
 //! truncate) goes to the blocking back end.
 
 #![allow(unsafe_code)]
 
-use std::collections::VecDeque;
 use std::ffi::CString;
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
@@ -16,24 +14,21 @@ use std::path::Path;
 use std::task::{Context, Poll};
 use std::{fs, io, mem};
 
-use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
 use io_uring::types::{Fd, FsyncFlags};
 use io_uring::{IoUring, Probe, cqueue, opcode, squeue};
 use slab::Slab;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio_uring::{InFlightOneshot, OneshotOutputTransform, UnsubmittedOneshot};
 
 use super::blocking::Blocking;
 use super::op::{Backend, Completion, File, Handle, Op, Outcome, was_not_tried};
 use super::queue::Queue;
 
-/// The most reads, writes and syncs in flight. It is small enough for a 64 KiB memlock limit.
+/// The most operations in flight. It is small enough for a 64 KiB memlock limit.
 const DATA_DEPTH: u32 = 128;
 
-/// The most operations on names in flight. Each takes two completion slots, with its no-op.
-const NAME_DEPTH: u32 = 16;
+/// The completions that tokio-uring's own ring holds, for callers' tasks on the shard.
+const RUNTIME_DEPTH: u32 = 64;
 
 /// Creates a shard's data ring. It doubles as the test of whether the host allows io_uring.
 pub(super) fn data_ring() -> io::Result<IoUring> {
@@ -55,13 +50,13 @@ pub(super) fn data_ring() -> io::Result<IoUring> {
 
 pub(super) fn runtime() -> io::Result<tokio_uring::Runtime> {
     let mut ring = tokio_uring::uring_builder();
-    ring.dontfork().setup_cqsize(4 * NAME_DEPTH);
+    ring.dontfork().setup_cqsize(RUNTIME_DEPTH);
     tokio_uring::Runtime::new(tokio_uring::builder().entries(1).uring_builder(&ring))
 }
 
 pub(super) struct Uring {
     data: DataRing,
-    names: NameRing,
+
     rest: Blocking,
 }
 
@@ -72,27 +67,24 @@ impl Uring {
         let readiness =
             unsafe { AsyncFd::register_with_interest(ring.as_raw_fd(), Interest::READABLE) }?;
         let data = DataRing { readiness, ring, queue: Queue::default(), in_flight: Slab::new() };
-        Ok(Self { data, names: NameRing::default(), rest: Blocking::default() })
+        Ok(Self { data, rest: Blocking::default() })
     }
 }
 
 impl Backend for Uring {
     fn start(&mut self, ticket: usize, op: Op) {
         match op {
-            Op::Read { .. } | Op::Write { .. } | Op::Sync { .. } => {
-                self.data.queue.push(ticket, op)
-            }
             Op::SetLen { .. } | Op::Len { .. } | Op::SyncDir { .. } | Op::List { .. } => {
                 self.rest.start(ticket, op);
             }
-            _ => self.names.queued.push_back((ticket, op)),
+            _ => self.data.queue.push(ticket, op),
         }
     }
 
     fn poll(&mut self, cx: &mut Context<'_>, completed: &mut Vec<Completion>) -> io::Result<()> {
         let known = completed.len();
         self.data.poll(cx, completed)?;
-        self.names.poll(cx, completed);
+
         // The ring would refuse these again for as long as the host refuses it a worker.
         let is_refused = |it: &mut Completion| it.result.as_ref().is_err_and(was_not_tried);
         for Completion { ticket, op, .. } in completed.extract_if(known.., is_refused) {
@@ -253,46 +245,5 @@ fn pass_if_transient(cause: io::Error) -> io::Result<usize> {
     match cause.raw_os_error() {
         Some(libc::EINTR | libc::EAGAIN | libc::EBUSY | libc::ENOMEM) => Ok(0),
         _ => Err(cause),
-    }
-}
-
-#[derive(Default)]
-struct NameRing {
-    queued: VecDeque<(usize, Op)>,
-    in_flight: FuturesUnordered<InFlightOneshot<Prepared, Complete>>,
-}
-
-struct Complete;
-
-impl OneshotOutputTransform for Complete {
-    type Output = Completion;
-    type StoredData = Prepared;
-
-    fn transform_oneshot_output(self, prepared: Prepared, entry: cqueue::Entry) -> Completion {
-        prepared.complete(&entry)
-    }
-}
-
-impl NameRing {
-    fn poll(&mut self, cx: &mut Context<'_>, completed: &mut Vec<Completion>) {
-        while !(self.queued.is_empty() && self.in_flight.is_empty()) {
-            if self.in_flight.len() < NAME_DEPTH as usize
-                && let Some((ticket, op)) = self.queued.pop_front()
-            {
-                match prepare(ticket, op) {
-                    Ok((prepared, entry)) => {
-                        // tokio-uring keeps `prepared` until the completion, even if we let go.
-                        self.in_flight
-                            .push(UnsubmittedOneshot::new(prepared, Complete, entry).submit());
-                        tokio_uring::no_op().now_or_never();
-                    }
-                    Err(refused) => completed.push(refused),
-                }
-            } else if let Poll::Ready(Some(completion)) = self.in_flight.poll_next_unpin(cx) {
-                completed.push(completion);
-            } else {
-                return;
-            }
-        }
     }
 }

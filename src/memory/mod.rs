@@ -29,9 +29,6 @@ use crate::{BlockId, Error, MemoryMode, Result};
 /// Freed memory that a shard keeps resident, so that the put after an eviction takes no page faults.
 const WARM_BYTES: usize = 4 << 20;
 
-/// Address space beyond the budget, which lets a nearly full arena still find contiguous room.
-const SPARE_ADDRESS_BYTES: u64 = 1 << 30;
-
 /// A request for room.
 #[derive(Clone, Copy)]
 pub(crate) struct Demand {
@@ -91,8 +88,8 @@ struct Resident {
 impl MemoryStore {
     /// The address space for the stores of all `shards`.
     pub fn address_space(budget: u64, shards: usize) -> Result<AddressSpace> {
-        // A shard's warm memory outgrows its allowance between two looks at it.
-        let len = (budget + budget.min(SPARE_ADDRESS_BYTES)) as usize + shards * 2 * WARM_BYTES;
+        // One shard can take the whole budget while another still has as many freed pages warm.
+        let len = 2 * budget as usize + shards * 2 * WARM_BYTES;
         AddressSpace::new(len)
             .map_err(|cause| Error::io("reserve address space for the memory budget", cause))
     }

@@ -91,8 +91,7 @@ impl Shard {
             && self.disk.is_persistent()
             && !self.cluster.settings().disk.is_read_only
         {
-            match Box::pin(self.disk.stage_removal(&target.id)).await.map(|it| self.disk.apply(it))
-            {
+            match Box::pin(self.disk.remove_expired(&target.id)).await {
                 Ok(true) => self.note_expired(&target.id),
                 Ok(false) => {}
                 Err(error) => self.note_not_expired(&error),

@@ -107,6 +107,18 @@ fn repair_accepts_the_loss_of_a_whole_segment() {
 }
 
 #[test]
+fn a_read_only_open_misses_a_whole_folder_of_segments() {
+    let sandbox = Sandbox::new();
+    put_blocks(&open(sandbox.persistent()), 0..10, KIB, DISK);
+    fs::remove_dir_all(sandbox.join("blockyard-store/segments")).unwrap();
+    assert_fails(
+        Engine::open(sandbox.persistent().read_only(true)),
+        ErrorKind::Corrupt,
+        &["missing"],
+    );
+}
+
+#[test]
 fn a_directory_from_an_older_copy_is_refused_until_a_repair_and_empties_a_cache() {
     for is_cache in [false, true] {
         let sandbox = Sandbox::new();

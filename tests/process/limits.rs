@@ -41,6 +41,21 @@ fn a_put_works_again_once_descriptors_or_permissions_are_back() {
 }
 
 #[test]
+fn a_cache_trusts_no_directory_that_an_unwritable_one_has_gone_on_without() {
+    unprivileged(|dir| {
+        let cache =
+            |names: &[&str]| small().dirs(names.iter().map(|it| dir.join(it))).cache(16 << 20);
+        put_blocks(&open(cache(&["a", "b"])), 0..20, KIB, DiskOnly);
+        put_blocks(&open(cache(&["a"])), 0..20, 2 * KIB, DiskOnly);
+        let set_mode =
+            |mode| fs::set_permissions(dir.join("a/blockyard-store"), Permissions::from_mode(mode));
+        set_mode(0o500).unwrap();
+        assert_eq!(open(cache(&["a", "b"])).list("").unwrap().len(), 0);
+        set_mode(0o700).unwrap();
+    });
+}
+
+#[test]
 fn a_limit_on_file_size_refuses_only_the_blocks_that_are_larger() {
     isolated(|dir| {
         for io in BACK_ENDS {

@@ -138,7 +138,10 @@ fn the_buffers_of_stalled_writers_are_bounded() {
             data.chunks(1000 << (number % 12)).for_each(|it| writer.write_all(it).unwrap());
             writer
         };
-        let writers = Vec::from_iter((0..200).map(start));
+        let writers = thread::scope(|scope| {
+            let threads = Vec::from_iter((0..200).map(|number| scope.spawn(move || start(number))));
+            Vec::from_iter(threads.into_iter().map(|thread| thread.join().unwrap()))
+        });
         let (peak, counted) =
             (memory_figure("VmHWM") - before, engine.stats().unwrap().writer_bytes);
         assert!(peak < 100 * MIB && counted > 8 << 20, "{} MiB, {counted} counted", peak / MIB);

@@ -142,3 +142,15 @@ fn a_directory_that_failed_is_not_trusted_once_another_is_lost() {
         live(&machine, only_a.clone(), async |engine| assert_eq!(get(engine, "b").await, Ok(None)));
     }
 }
+
+#[test]
+fn directories_that_have_run_apart_keep_not_even_protected_blocks() {
+    let only_b = Config::new().dir("/b").shards(1).memory(1 << 20).cache(4 << 20);
+    let mut machine = live_and_stop(&Machine::new(1), cache().dir("/b"), async |_| ());
+    for (config, value) in [(cache(), "old"), (cache(), "old"), (only_b, "new")] {
+        machine = live_and_stop(&machine, config, async |engine| {
+            engine.put("id", value, PutOptions::new(DiskOnly).protected()).await.unwrap();
+        });
+    }
+    live(&machine, cache().dir("/b"), async |engine| assert_eq!(get(engine, "id").await, Ok(None)));
+}

@@ -286,6 +286,7 @@ impl Model {
             ErrorKind::Io if self.any_struck(&[Fault::NoDescriptor, Fault::NoMemory]) => true,
             ErrorKind::Lost => {
                 self.any_struck(&[Fault::ReadError, Fault::MetadataError, Fault::SyncError])
+                    || (self.any_struck(&[Fault::BadRead]) && self.has_device_failed())
                     || self.damage.explains(id)
             }
             // A shard that has ended answers with whatever failed as it did.

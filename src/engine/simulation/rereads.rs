@@ -114,3 +114,27 @@ fn an_unreadable_sector_of_an_unsealed_segment_never_needs_a_file_deleted() {
         });
     }
 }
+
+#[test]
+fn an_open_for_repair_deletes_no_segment_that_it_cannot_read() {
+    let (unsealed, ..) = three_commits();
+    let sealed = live_and_stop(&unsealed.after(Crash::Kill, 1), persistent(), async |_| ());
+    for machine in [unsealed, sealed] {
+        machine.inject(|fault, path| fault == Fault::ReadError && path.starts_with("/a/segments"));
+        assert_eq!(refusal(&machine, persistent().allow_lost_records(true)).kind(), ErrorKind::Io);
+        live(&machine.after(Crash::Kill, 1), persistent(), async |engine| {
+            assert_eq!(get(engine, "first").await, holds("three"));
+        });
+    }
+}
+
+#[test]
+fn a_refusal_that_lasts_fails_one_operation() {
+    let (machine, ..) = three_commits();
+    live(&machine, persistent(), async |engine| {
+        machine.inject(|fault, _| fault == Fault::Again);
+        assert_eq!(get(engine, "first").await, Err(ErrorKind::Io));
+        machine.inject(|_, _| false);
+        assert_eq!(get(engine, "first").await, holds("three"));
+    });
+}

@@ -196,8 +196,10 @@ impl Trial<'_> {
         let may_have_lost_records = self.model.borrow().damage.misdirected;
         let config = self.scenario.config(&self.layout).allow_lost_records(may_have_lost_records);
         let mut process = Process::start(&self.machine, config, self.random.borrow_mut().u64(..));
-        // A store that opens above its quota may grow only by a small segment of removals.
+        // A store that opens above its quota may grow only by a small segment of removals, or a
+        // cache by its journals too.
         let most = self.scenario.quota(&self.layout).map(|quota| match self.used_bytes() {
+            used if used > quota && self.scenario.is_cache => u64::MAX,
             used if used > quota => used + (64 << 10),
             _ => quota,
         });
