@@ -2,12 +2,14 @@
 
 use std::fs;
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::task::Context;
 
 use bytes::Bytes;
+use rustix::fs::{AtFlags, CWD, StatxFlags, makedev, statx};
 
 use crate::Error;
 use crate::arena::Piece;
@@ -151,8 +153,8 @@ impl File {
     /// Whether `path` still leads to this file. It does not wait for the device, since the kernel has
     /// the names of an open file in memory.
     pub fn is_at(&self, path: &Path) -> bool {
-        let metadata = self.os().and_then(fs::File::metadata);
-        metadata.map_or(true, |metadata| leads_to(path, identity(&metadata)))
+        let own = self.os().and_then(|file| identity_at(file, Path::new("")));
+        own.map_or(true, |own| leads_to(path, own))
     }
 
     /// The bytes that its filesystem has free, or 0 if that is not known.
@@ -186,11 +188,18 @@ pub(super) fn identity(metadata: &fs::Metadata) -> Identity {
     (metadata.dev(), metadata.ino())
 }
 
+/// It asks for no times. Once those have been read, Linux must record the next write's exactly, which
+/// slows each commit.
+fn identity_at(base: impl AsFd, path: &Path) -> io::Result<Identity> {
+    let found = statx(base, path, AtFlags::EMPTY_PATH, StatxFlags::INO)?;
+    Ok((makedev(found.stx_dev_major, found.stx_dev_minor), found.stx_ino))
+}
+
 /// `false` only if `path` is known to lead elsewhere or nowhere.
 pub(super) fn leads_to(path: &Path, expected: Identity) -> bool {
     use io::ErrorKind::{NotADirectory, NotFound, StaleNetworkFileHandle};
-    match path.metadata() {
-        Ok(metadata) => identity(&metadata) == expected,
+    match identity_at(CWD, path) {
+        Ok(found) => found == expected,
         Err(cause) => !matches!(cause.kind(), NotFound | NotADirectory | StaleNetworkFileHandle),
     }
 }

@@ -305,6 +305,7 @@ impl Model {
             }
             // An open refuses to go on without what it cannot read.
             ErrorKind::Corrupt => self.any_struck(&[ReadError, BadRead]),
+            ErrorKind::InvalidConfig => self.any_struck(&[BadRead]),
             ErrorKind::DiskFull if self.is_cache => !self.is_healthy() || self.stopping,
             ErrorKind::DiskFull => self.may_fill || self.any_struck(&[NoSpace, NoSpaceInPlace]),
             ErrorKind::OutOfMemory => self.evicts,

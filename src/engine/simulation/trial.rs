@@ -196,11 +196,12 @@ impl Trial<'_> {
         let may_have_lost_records = self.model.borrow().damage.misdirected;
         let config = self.scenario.config(&self.layout).allow_lost_records(may_have_lost_records);
         let mut process = Process::start(&self.machine, config, self.random.borrow_mut().u64(..));
-        // A store that opens above its quota may grow only by a small segment of removals, or a
-        // cache by its journals too.
+        // A cache makes its journals before it deletes what a crash has left.
+        let journals =
+            if self.scenario.is_cache { self.layout.shards as u64 * (64 << 10) } else { 0 };
+        // A store that opens above its quota may grow only by a small segment of removals.
         let most = self.scenario.quota(&self.layout).map(|quota| match self.used_bytes() {
-            used if used > quota && self.scenario.is_cache => u64::MAX,
-            used if used > quota => used + (64 << 10),
+            used if used + journals > quota => used + journals + (64 << 10),
             _ => quota,
         });
         // A cache may overdraw it to evict, until a changed layout has its reserves.
@@ -389,7 +390,9 @@ impl Trial<'_> {
             return None;
         }
         let mut files = self.machine.files();
-        files.retain(|(_, len)| *len > 0);
+        // A segment that is only a damaged index cannot be told from one that was overwritten.
+        let is_segment = |path: &Path| path.extension().is_some_and(|it| it == "seg");
+        files.retain(|(path, len)| *len > if is_segment(path) { PAGE as u64 } else { 0 });
         let (path, len) = random.choice(files)?;
         let page = random.choice(self.machine.pages_at_rest(&path))?;
         // Headers and small bodies lie at the start of their pages.
