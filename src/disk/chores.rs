@@ -43,6 +43,7 @@ impl DiskStore {
             plumbing.push(self.sync_after_changes(clock, interval).boxed_local());
         }
         plumbing.push(self.retry_compaction(clock).boxed_local());
+        plumbing.push(self.empty_journal_early().boxed_local());
         plumbing.push(self.retire_journal_when_quiet(clock).boxed_local());
         let chores = FuturesUnordered::from_iter([
             self.keep_compacting(copies).boxed_local(),
@@ -158,6 +159,15 @@ impl DiskStore {
             self.lanes.iter().for_each(Lane::retry_seals);
             self.site.wake_compactor();
             self.own_files.garbage.added.notify_one();
+        }
+    }
+
+    /// A change that found the journal full would have to wait for the commit.
+    async fn empty_journal_early(&self) {
+        loop {
+            self.journal.wait_until_half_full().await;
+            // A failure is reported to the next caller that needs a commit.
+            let _ = self.commit().await;
         }
     }
 

@@ -23,7 +23,7 @@ use crate::Result;
 use crate::arena::PAGE;
 use crate::io::{Buffers, File, Io, OpenMode, Root};
 
-/// A full ring costs one commit, so it need not be larger.
+/// Emptying the ring costs one commit, so it need not be larger.
 const MAX_JOURNAL_BYTES: u64 = 1 << 20;
 
 /// A journal takes this fraction of a segment, which keeps it a small part of the quota.
@@ -45,6 +45,7 @@ pub(super) struct Journal {
     /// The header on disk says that the entries are needed.
     is_needed: Cell<bool>,
     became_needed: Notify,
+    became_half_full: Notify,
     is_broken: Cell<bool>,
     /// Held while the file is written.
     lock: Mutex<()>,
@@ -117,6 +118,7 @@ impl Journal {
             has_written: Notify::new(),
             is_needed: false.into(),
             became_needed: Notify::new(),
+            became_half_full: Notify::new(),
             is_broken: false.into(),
             lock: Mutex::new(()),
         }
@@ -143,8 +145,13 @@ impl Journal {
     /// Records that `version` no longer counts. If this gives `false`, the caller must make its
     /// change durable instead. Tasks that call it together share one write.
     pub async fn invalidate(&self, version: Serial) -> bool {
-        let is_full = self.added.get() - self.released.get() == capacity(self.site.settings);
-        let Some(file) = self.file.get().filter(|_| !is_full && !self.is_broken.get()) else {
+        let (used, capacity) =
+            (self.added.get() - self.released.get(), capacity(self.site.settings));
+        if used == capacity / 2 {
+            self.became_half_full.notify_one();
+        }
+        let Some(file) = self.file.get().filter(|_| used < capacity && !self.is_broken.get())
+        else {
             return false;
         };
         self.unwritten
@@ -157,7 +164,7 @@ impl Journal {
         } else {
             // Requests that arrived with this one get to join it.
             yield_now().await;
-            if let Err(error) = self.write_entries(file).await {
+            if let Err(error) = Box::pin(self.write_entries(file)).await {
                 tracing::warn!(%error, "each removal and replacement is synced until the next open");
                 self.is_broken.set(true);
             }
@@ -174,6 +181,10 @@ impl Journal {
 
     pub fn release(&self, entries: u64) {
         self.released.update(|released| released.max(entries));
+    }
+
+    pub async fn wait_until_half_full(&self) {
+        self.became_half_full.notified().await;
     }
 
     /// Waits until a power loss would cost the cache its evictable blocks.
@@ -197,7 +208,7 @@ impl Journal {
     async fn write_entries(&self, file: &File) -> Result<()> {
         let _lock = self.lock.lock().await;
         if !self.is_needed.get() {
-            self.write_header(file, true).await?;
+            Box::pin(self.write_header(file, true)).await?;
             self.is_needed.set(true);
             self.became_needed.notify_waiters();
         }

@@ -88,7 +88,8 @@ impl DiskStore {
                 put.checksum = put.layout().write_packed(body, data, &metadata, seed);
             }
         });
-        self.settle(staged.await?).await
+        let staged = staged.await?;
+        self.settle(&staged).await.map(|()| staged)
     }
 
     pub async fn create_file(&self, id: &BlockId) -> Result<FileWriter> {
@@ -127,7 +128,7 @@ impl DiskStore {
         // Even if the sync fails, the record may survive; the next open then decides.
         file.doomed.set(false);
         staged.file = Some(file);
-        self.settle(staged).await
+        self.settle(&staged).await.map(|()| staged)
     }
 
     /// Stages the removal of whatever the disk has for `name`, which may be nothing.
@@ -135,7 +136,8 @@ impl DiskStore {
         let name = name.into();
         if self.site.is_persistent() && (self.locate(name).is_some() || self.may_have_failed_puts())
         {
-            return self.settle(self.append(name, None, None, |_, _| ()).await?).await;
+            let staged = self.append(name, None, None, |_, _| ()).await?;
+            return self.settle(&staged).await.map(|()| staged);
         }
         self.vacate_sparks_path(name).await?;
         Ok(Staged::of(record_of(name, Serial::default(), None), None))
@@ -301,22 +303,32 @@ impl DiskStore {
         Ok(Staged::of(record, Some(hold)))
     }
 
-    async fn settle<'a>(&self, staged: Staged<'a>) -> Result<Staged<'a>> {
-        let Some(dir) = staged.dir() else { return Ok(staged) };
+    /// Makes a change that has been appended as durable as the store promises.
+    async fn settle(&self, staged: &Staged<'_>) -> Result<()> {
+        let Some(dir) = staged.dir() else { return Ok(()) };
         let Record { namespace, id, .. } = staged.record;
         if self.site.settings.durability == Durability::Always {
-            return self.commit_change(dir).await.map(|()| staged);
+            return self.commit_change(dir).await;
         }
         if let Durability::Interval(_) = self.site.settings.durability {
             self.changed.notify_one();
         }
-        if self.site.settings.is_cache && namespace == Namespace::User {
-            let old = self.locate(Name { namespace, id });
-            if old.is_some() || self.may_have_failed_puts() {
-                Box::pin(self.invalidate(id, old, dir)).await?;
+        if !self.site.settings.is_cache || namespace != Namespace::User {
+            return Ok(());
+        }
+        // No crash may bring back a cache's old version. After a power loss a journal voids only the
+        // evictable blocks, so a change to any other is committed.
+        if !self.may_have_failed_puts() {
+            let Some(old) = self.locate(Name { namespace, id }) else { return Ok(()) };
+            if !is_protected(id, old.extension()) {
+                if self.journal.invalidate(old.version()).await {
+                    return Ok(());
+                }
+                // This empties the journal too. Only the error of the change's own directory counts.
+                let _ = Box::pin(self.commit()).await;
             }
         }
-        Ok(staged)
+        self.commit_change(dir).await
     }
 
     /// A put's header before it has a place and checksums. `metadata` includes the shape.
@@ -328,24 +340,10 @@ impl DiskStore {
         Put { offset: 0, size, metadata_len, checksum: 0, level, file: None, expires_at, extension }
     }
 
-    /// Makes sure that no crash brings back the `old` version of a cache's block, whose successor has
-    /// been appended in `dir`.
-    async fn invalidate(&self, id: &str, old: Option<Location>, dir: usize) -> Result<()> {
-        // After a power loss a journal only voids the evictable blocks.
-        let evictable =
-            old.filter(|old| !is_protected(id, old.extension()) && !self.may_have_failed_puts());
-        if let Some(old) = evictable {
-            if self.journal.invalidate(old.version()).await {
-                return Ok(());
-            }
-            // This empties the journal too. Only the error of the change's own directory counts.
-            let _ = self.commit().await;
-        }
-        self.commit_change(dir).await
-    }
-
     async fn commit_change(&self, dir: usize) -> Result<()> {
-        self.lanes[dir].commit().await.inspect_err(|_| self.has_failed_change.set(true))
+        // Boxed, since every put's future would otherwise have its size.
+        let outcome = Box::pin(self.lanes[dir].commit()).await;
+        outcome.inspect_err(|_| self.has_failed_change.set(true))
     }
 
     /// A put that failed is in no index, and may be on disk all the same.
