@@ -184,6 +184,7 @@ impl Appender {
     pub fn close_batch(&mut self) -> Option<Pages> {
         self.close_frame();
         let Batch { buffer, end, .. } = self.batch.take().filter(|batch| batch.end > 0)?;
+        self.segment.batches.update(|batches| batches + 1);
         Some(self.advance(buffer, end))
     }
 

@@ -187,13 +187,17 @@ impl DiskStore {
 
     /// The caller holds the compaction's turn.
     pub(super) async fn compact_segment(&self, segment: &Rc<Segment>) -> Result<()> {
-        self.with_room_for(segment, async |right| self.compact_by_right(segment, right).await).await
+        self.with_room_for(segment, segment.len.get(), async |right| {
+            self.compact_by_right(segment, right).await
+        })
+        .await
     }
 
-    /// Runs `work`, which frees `segment`, on free space or else on the reserve.
+    /// Runs `work`, which frees `segment`, on free space or else on `room` bytes of the reserve.
     pub(super) async fn with_room_for(
         &self,
         segment: &Segment,
+        room: u64,
         work: impl AsyncFn(Right) -> Result<()>,
     ) -> Result<()> {
         match work(Right::Usual).await {
@@ -202,7 +206,7 @@ impl DiskStore {
                 if self.is_reserve_promised(segment) {
                     return Err(error);
                 }
-                work(Right::Relief(segment.len.get() + PAGE as u64)).await?;
+                work(Right::Relief(room + PAGE as u64)).await?;
                 // Before anything else on the filesystem takes the space. A put will try again.
                 let _ = self.site.top_up_reserve(segment.file.dir).await;
                 Ok(())
@@ -264,7 +268,7 @@ impl DiskStore {
             let lane = self.lane_with_room(&record, right).await?;
             if matters(&record) {
                 let home = lane.push(&mut record, |body, _| body.copy_from_slice(bytes));
-                home.note_moved(segment, record.footprint());
+                home.moved_bytes.update(|bytes| bytes + record.footprint());
                 self.enter(&record, Some(&home));
             }
             Ok(())

@@ -322,7 +322,7 @@ impl DiskStore {
             self.evict_cold(&packed, search, right).await?;
             self.compact_by_right(segment, right).await
         };
-        self.with_room_for(segment, evict_and_compact).await.map(|()| true)
+        self.with_room_for(segment, segment.len.get(), evict_and_compact).await.map(|()| true)
     }
 
     /// Evicts about a segment's worth of the own files that were found cold. `true` if there were any.

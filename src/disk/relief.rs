@@ -121,6 +121,7 @@ impl DiskStore {
             _ => {}
         }
         if self.most_gainful(GAIN_FRACTION).is_none() {
+            let mut has_sealed = false;
             for lane in &self.lanes {
                 let is_wasteful = |segment: &Segment| {
                     let least =
@@ -130,7 +131,11 @@ impl DiskStore {
                 if lane.is_holding_back(is_wasteful) {
                     lane.seal().await?;
                     self.site.store.relief.note_gain();
+                    has_sealed = true;
                 }
+            }
+            if !has_sealed {
+                return self.merge_small_segments().await;
             }
         }
         match self.most_gainful(GAIN_FRACTION) {
@@ -139,6 +144,32 @@ impl DiskStore {
             }
             None => Ok(()),
         }
+    }
+
+    /// Compaction on the reserve leaves segments no larger than its victims, and each has a fixed cost.
+    /// This moves several into one, so every call leaves fewer.
+    async fn merge_small_segments(&self) -> Result<()> {
+        let mut segments = self.all_segments();
+        segments.retain(|segment| segment.file.owner.is_some() && self.may_compact(segment));
+        segments.sort_by_key(|segment| segment.len.get());
+        for dir in 0..self.lanes.len() {
+            let (mut group, mut room) = (Vec::new(), 0);
+            for segment in segments.iter().filter(|segment| segment.file.dir == dir) {
+                if room + segment.len.get() <= self.site.store.space.largest_segment(dir) {
+                    room += segment.len.get();
+                    group.push(segment);
+                }
+            }
+            if group.len() < 2 {
+                continue;
+            }
+            for victim in group {
+                let work = async |right| self.compact_by_right(victim, right).await;
+                self.pass_over_if_at_fault(victim, self.with_room_for(victim, room, work).await)?;
+            }
+            break;
+        }
+        Ok(())
     }
 
     /// Whether compacting `victim` must wait. A shared segment repays the reserve only when every

@@ -79,7 +79,10 @@ pub(super) struct Segment {
     pub durable_pages: Cell<u32>,
     /// The footprint of all this shard's records here.
     pub written_bytes: Cell<u64>,
-    moved: Cell<Moved>,
+    /// The part of that which compaction wrote.
+    pub moved_bytes: Cell<u64>,
+    /// How many writes have filled it since the open. Each ends a frame.
+    pub batches: Cell<u64>,
     pub live_bytes: Cell<u64>,
     pub tombstone_bytes: Cell<u64>,
     pub newest_tombstone: Cell<Serial>,
@@ -92,15 +95,6 @@ pub(super) struct Segment {
     pub readers: Users,
 }
 
-/// What compaction has written to a segment.
-#[derive(Clone, Copy, Default)]
-struct Moved {
-    bytes: u64,
-    /// How many segments it came from, each with a commit of its own, and the last of them.
-    sources: u64,
-    last_source: Option<Serial>,
-}
-
 impl Segment {
     pub fn new(key: u32, file: Arc<SegmentFile>, phase: Phase, len: u64) -> Self {
         Self {
@@ -111,7 +105,8 @@ impl Segment {
             len: len.into(),
             durable_pages: 0.into(),
             written_bytes: 0.into(),
-            moved: Cell::default(),
+            moved_bytes: 0.into(),
+            batches: 0.into(),
             live_bytes: 0.into(),
             tombstone_bytes: 0.into(),
             newest_tombstone: Cell::default(),
@@ -130,20 +125,11 @@ impl Segment {
     /// records that compaction itself wrote, only the frames of its commits would not be written again.
     pub fn gain(&self, kept: u64) -> u64 {
         const FRAME_BYTES: u64 = 2 * PAGE as u64;
-        let (written, moved) = (self.written_bytes.get().max(1), self.moved.get());
+        let (written, moved) = (self.written_bytes.get().max(1), self.moved_bytes.get());
         let padding = self.len.get().saturating_sub(written + FRAME_BYTES + PAGE as u64);
-        written.saturating_sub(kept)
-            + padding * written.saturating_sub(moved.bytes) / written
-            + padding.min(moved.sources.saturating_sub(1) * FRAME_BYTES)
-    }
-
-    pub fn note_moved(&self, source: &Self, footprint: u64) {
-        let last_source = Some(source.file.serial);
-        self.moved.update(|moved| Moved {
-            bytes: moved.bytes + footprint,
-            sources: moved.sources + u64::from(moved.last_source != last_source),
-            last_source,
-        });
+        let of_puts = padding * written.saturating_sub(moved) / written;
+        let of_commits = self.batches.get().saturating_sub(1) * FRAME_BYTES;
+        written.saturating_sub(kept) + padding.min(of_puts + of_commits)
     }
 
     pub fn note_dead(&self, version: Serial) {

@@ -269,6 +269,11 @@ impl Space {
         self.reserves[dir].held.bytes()
     }
 
+    /// The largest segment that the reserve of `dir` can stand in for.
+    pub fn largest_segment(&self, dir: usize) -> u64 {
+        self.reserves[dir].largest_segment.load(Relaxed)
+    }
+
     pub fn is_reserve_short(&self, dir: usize) -> bool {
         self.reserves[dir].deficit() > 0
     }

@@ -44,7 +44,7 @@ impl Host {
     }
 
     /// Two CPUs, a gibibyte, and no other limit.
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub fn simulated() -> Self {
         Self {
             cpus: Vec::new(),

@@ -4,12 +4,9 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use blockyard::blocking::Engine;
-use blockyard::{ErrorKind, StorageLevel};
+use blockyard::{ErrorKind, StorageLevel, SyncMode};
 
-use crate::support::{
-    KIB, MIB, Sandbox, allocated_bytes, assert_blocks, assert_fails, assert_holds, block_id, open,
-    payload, put_blocks, tree,
-};
+use crate::support::*;
 
 const QUOTA: usize = 48 * MIB;
 const DISK: StorageLevel = StorageLevel::DiskOnly;
@@ -70,8 +67,7 @@ fn a_full_store_refuses_puts_serves_the_rest_and_recovers_by_itself() {
 #[test]
 fn tiny_blocks_can_all_be_removed_from_a_full_store_in_any_order() {
     let sandbox = Sandbox::new();
-    let engine =
-        open(sandbox.scratch().persistent(blockyard::SyncMode::OnFlush).disk_quota(8 << 20));
+    let engine = open(sandbox.scratch().persistent(SyncMode::OnFlush).disk_quota(8 << 20));
     let mut numbers = Vec::from_iter(0..fill(&engine, 0, 100));
     fastrand::Rng::with_seed(1).shuffle(&mut numbers);
     for &number in &numbers {
@@ -125,8 +121,8 @@ fn churn_at_four_fifths_of_the_quota_is_never_refused() {
     const SIZE: usize = 16 * KIB;
     const BLOCKS: usize = QUOTA * 8 / 10 / SIZE;
     let sandbox = Sandbox::new();
-    let config = crate::support::small().dirs(["a", "b"].map(|dir| sandbox.join(dir)));
-    let engine = open(config.persistent(blockyard::SyncMode::OnFlush).disk_quota(QUOTA as u64));
+    let config = small().dirs(["a", "b"].map(|dir| sandbox.join(dir)));
+    let engine = open(config.persistent(SyncMode::OnFlush).disk_quota(QUOTA as u64));
     put_blocks(&engine, 0..BLOCKS, SIZE, DISK);
     std::thread::scope(|scope| {
         for seed in 0..4 {
@@ -150,19 +146,20 @@ fn churn_at_four_fifths_of_the_quota_is_never_refused() {
 
 #[test]
 fn overwrites_are_never_refused_as_the_number_of_shards_changes() {
-    for size in [4 * KIB, 32 * KIB, 256 * KIB] {
-        let (sandbox, blocks) = (Sandbox::new(), 19 * MIB / 2 / size);
-        let config =
-            sandbox.scratch().persistent(blockyard::SyncMode::OnFlush).disk_quota(16 << 20);
-        let mut random = fastrand::Rng::with_seed(1);
-        put_blocks(&open(config.clone()), 0..blocks, size, DISK);
-        for shards in [2, 3, 1, 2, 3, 1] {
-            let engine = open(config.clone().shards(shards));
-            for number in (0..blocks).map(|_| random.usize(..blocks)) {
-                engine.put(block_id(number), payload(number, size), DISK).unwrap();
-            }
-            assert_blocks(&engine, 0..blocks, size);
+    const SIZE: usize = 1000;
+    const BLOCKS: usize = 19 * MIB / 2 / SIZE;
+    let _watchdog = Watchdog::start();
+    // It takes thousands of syncs, which cost nothing on a tmpfs.
+    let dir = tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap();
+    let config = small().dir(dir.path()).persistent(SyncMode::Always).disk_quota(16 << 20);
+    let mut random = fastrand::Rng::with_seed(1);
+    put_blocks(&open(config.clone()), 0..BLOCKS, SIZE, DISK);
+    for shards in [2, 3, 1, 2] {
+        let engine = open(config.clone().shards(shards));
+        for number in (0..2000).map(|_| random.usize(..BLOCKS)) {
+            engine.put(block_id(number), payload(number, SIZE), DISK).unwrap();
         }
+        assert_blocks(&engine, 0..BLOCKS, SIZE);
     }
 }
 
