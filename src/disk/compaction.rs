@@ -38,6 +38,9 @@ pub(super) struct Compaction {
     caught_up: Notify,
     /// Some work has failed, for a cause that may pass.
     pub stalled: Notify,
+    /// The number of segments that a merge last failed to lower. The next merge waits until there are
+    /// more, so that merging cannot go on for ever.
+    pub merged_in_vain: Cell<usize>,
 }
 
 impl Compaction {

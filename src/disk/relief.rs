@@ -147,29 +147,41 @@ impl DiskStore {
     }
 
     /// Compaction on the reserve leaves segments no larger than its victims, and each has a fixed cost.
-    /// This moves several into one, so every call leaves fewer.
+    /// This moves the smallest of one directory into one.
     async fn merge_small_segments(&self) -> Result<()> {
         let mut segments = self.all_segments();
+        let count = segments.len();
+        if count <= self.compaction.merged_in_vain.get() {
+            return Ok(());
+        }
         segments.retain(|segment| segment.file.owner.is_some() && self.may_compact(segment));
         segments.sort_by_key(|segment| segment.len.get());
-        for dir in 0..self.lanes.len() {
-            let (mut group, mut room) = (Vec::new(), 0);
+        let group_in = |dir| {
+            let most =
+                self.site.store.space.largest_segment(dir).min(self.site.settings.segment_size);
+            let (mut group, mut room) = (Vec::new(), MIN_GAIN_BYTES);
             for segment in segments.iter().filter(|segment| segment.file.dir == dir) {
-                if room + segment.len.get() <= self.site.store.space.largest_segment(dir) {
+                if room + segment.len.get() <= most {
                     room += segment.len.get();
                     group.push(segment);
                 }
             }
-            if group.len() < 2 {
-                continue;
-            }
+            (group.len() > 1).then_some((group, room))
+        };
+        let Some((group, room)) = (0..self.lanes.len()).find_map(group_in) else { return Ok(()) };
+        let merge = async {
             for victim in group {
                 let work = async |right| self.compact_by_right(victim, right).await;
                 self.pass_over_if_at_fault(victim, self.with_room_for(victim, room, work).await)?;
             }
-            break;
+            Ok(())
+        };
+        let outcome = merge.await;
+        self.forget_deleted_segments();
+        if self.site.segments.borrow().len() >= count {
+            self.compaction.merged_in_vain.set(count);
         }
-        Ok(())
+        outcome
     }
 
     /// Whether compacting `victim` must wait. A shared segment repays the reserve only when every
