@@ -49,7 +49,13 @@ fn compaction_waits_out_bad_reads_and_refusals() {
 
 #[test]
 fn one_bad_read_anywhere_in_a_recovery_changes_nothing() {
-    let (killed, ..) = three_commits();
+    // A body this long is hit by any bad read of its page.
+    let (killed, last) = (Machine::new(1), "three".repeat(40));
+    open(&killed, persistent()).finish(async |engine| {
+        for (id, bytes) in [("first", "one"), ("second", "two"), ("first", &last)] {
+            engine.put(id, bytes.to_owned(), DiskOnly).await.unwrap();
+        }
+    });
     for (nth, seed) in (1..16).flat_map(|nth| (0..20).map(move |seed| (nth, seed))) {
         let machine = killed.after(Crash::Kill, seed);
         fail_once(&machine, Fault::BadRead, nth);
@@ -57,7 +63,7 @@ fn one_bad_read_anywhere_in_a_recovery_changes_nothing() {
         let opened = process.opened();
         process.finish(async |_| opened.await).unwrap();
         live(&machine.after(Crash::Blackout, 1), persistent(), async |engine| {
-            assert_eq!(get(engine, "first").await, holds("three"), "read {nth}");
+            assert_eq!(get(engine, "first").await, holds(last.clone()), "read {nth}");
             assert_eq!(get(engine, "second").await, holds("two"), "read {nth}");
         });
     }
