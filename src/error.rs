@@ -187,6 +187,11 @@ impl Error {
         )
     }
 
+    /// Whether the directory or its device caused it, and not a limit on this process.
+    pub(crate) fn is_device_fault(&self) -> bool {
+        self.kind() == ErrorKind::Io && !self.is_host_limit()
+    }
+
     pub(crate) fn is_os(&self, kind: io::ErrorKind) -> bool {
         self.io_error().is_some_and(|cause| cause.kind() == kind)
     }

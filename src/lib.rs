@@ -20,12 +20,12 @@ compile_error!("blockyard needs 64-bit Linux");
 
 mod arena;
 mod barrier;
+mod block;
 mod block_id;
 mod disk;
 mod engine;
 mod error;
 mod expiry;
-mod flights;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod io;
@@ -36,12 +36,21 @@ mod offload;
 mod pool;
 mod serial;
 mod shard;
+#[cfg(test)]
+mod simulation;
+mod single_flight;
+#[cfg(all(fuzzing, not(test)))]
+#[allow(dead_code, reason = "the fuzzer needs a part of it")]
+mod simulation {
+    pub(crate) mod process;
+}
 mod size;
 pub mod stats;
 pub mod storage;
 pub mod stream;
 mod sync;
 
+pub use block::{Block, BlockStatus};
 pub use block_id::{BlockId, BlockKind};
 pub use bytes::Bytes;
 pub use engine::{
@@ -50,7 +59,7 @@ pub use engine::{
 };
 pub use error::{BoxError, Error, ErrorKind, Result};
 pub use level::{MemoryMode, PutOptions, StorageLevel};
-pub use shard::{Block, BlockStatus};
+
 pub use size::parse_size;
 pub use stats::Stats;
 

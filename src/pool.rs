@@ -5,10 +5,11 @@
 
 use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use parking_lot::{Condvar, Mutex};
 use tokio::runtime;
 use tokio::sync::oneshot;
 
@@ -47,7 +48,7 @@ impl Pool {
     ) -> oneshot::Receiver<T> {
         let (sender, receiver) = oneshot::channel();
         let job = move || drop(catch_unwind(AssertUnwindSafe(|| drop(sender.send(work())))));
-        let mut state = self.0.lock();
+        let mut state = self.0.state.lock();
         if state.jobs.len() >= state.idle && state.running < MAX_THREADS {
             self.add_thread(&mut state);
         }
@@ -82,7 +83,7 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         let threads = {
-            let mut state = self.0.lock();
+            let mut state = self.0.state.lock();
             state.is_closing = true;
             std::mem::take(&mut state.threads)
         };
@@ -94,19 +95,14 @@ impl Drop for Pool {
 impl Shared {
     /// `None` if the calling thread must end.
     fn next_job(&self) -> Option<Job> {
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         state.idle += 1;
         let has_none = |state: &mut State| state.jobs.is_empty() && !state.is_closing;
-        let waited = self.has_work.wait_timeout_while(state, KEEP_ALIVE, has_none);
-        let (mut state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        self.has_work.wait_while_for(&mut state, has_none, KEEP_ALIVE);
         state.idle -= 1;
         let job = state.jobs.pop_front();
         state.running -= usize::from(job.is_none());
         job
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -3,11 +3,11 @@
 // Each model uses only a part of these modules.
 #![allow(dead_code)]
 
-#[path = "../src/shard/gate.rs"]
-mod gate;
+#[path = "../src/shard/mailbox/admission.rs"]
+mod admission;
 #[path = "../src/memory/hit_index.rs"]
 mod hit_index;
-#[path = "../src/shard/inbox.rs"]
+#[path = "../src/shard/mailbox/inbox.rs"]
 mod inbox;
 #[path = "../src/memory/prefetch.rs"]
 mod prefetch;
@@ -16,8 +16,38 @@ mod prefetch;
 mod sync {
     use std::collections::VecDeque;
 
+    pub use loom::sync::Arc;
     pub use loom::sync::atomic::{AtomicU32, Ordering};
-    pub use loom::sync::{Arc, Mutex, RwLock};
+
+    /// These two have parking_lot's methods, which give no poison error.
+    #[derive(Default)]
+    pub struct Mutex<T>(loom::sync::Mutex<T>);
+    #[derive(Default)]
+    pub struct RwLock<T>(loom::sync::RwLock<T>);
+
+    impl<T> Mutex<T> {
+        pub fn new(value: T) -> Self {
+            Self(loom::sync::Mutex::new(value))
+        }
+
+        pub fn lock(&self) -> loom::sync::MutexGuard<'_, T> {
+            self.0.lock().unwrap()
+        }
+    }
+
+    impl<T> RwLock<T> {
+        pub fn new(value: T) -> Self {
+            Self(loom::sync::RwLock::new(value))
+        }
+
+        pub fn read(&self) -> loom::sync::RwLockReadGuard<'_, T> {
+            self.0.read().unwrap()
+        }
+
+        pub fn write(&self) -> loom::sync::RwLockWriteGuard<'_, T> {
+            self.0.write().unwrap()
+        }
+    }
 
     /// A queue that promises no more than a lock-free one must: a pop may miss a push unless
     /// something else orders the two.
@@ -61,7 +91,7 @@ use sync::{Arc, AtomicU32, Ordering};
 fn serve<T>(inbox: &Inbox<T>, mut is_done: impl FnMut() -> bool) {
     loom::future::block_on(poll_fn(|cx| {
         loop {
-            inbox.begin_round();
+            inbox.begin_tick();
             if is_done() {
                 return Poll::Ready(());
             }
@@ -144,7 +174,7 @@ fn a_message_that_races_the_burial_is_dropped() {
         let (inbox, reply) = (Arc::new(Inbox::new()), std::sync::Arc::new(()));
         let senders = [reply.clone(), reply.clone()]
             .map(|message| spawn_with(&inbox, |inbox| inbox.send(message)));
-        inbox.bury();
+        inbox.shut_down();
         senders.into_iter().for_each(|sender| sender.join().unwrap());
         assert_eq!(std::sync::Arc::strong_count(&reply), 1, "a caller would wait for ever");
     });
@@ -222,20 +252,21 @@ fn a_settled_stripe_shows_the_put_that_was_accepted() {
 fn a_parked_message_gets_the_credit_that_comes_back_or_is_withdrawn() {
     for withdraws_first in [false, true] {
         loom::model(move || {
-            let (gate, sent) = (Arc::new(gate::Gate::new(2)), Arc::new(AtomicU32::new(0)));
-            assert!(gate.try_pass(2));
-            let (shard_gate, shard_sent) = (gate.clone(), sent.clone());
+            let (admission, sent) =
+                (Arc::new(admission::Admission::new(2)), Arc::new(AtomicU32::new(0)));
+            assert!(admission.try_pass(2));
+            let (shard_gate, shard_sent) = (admission.clone(), sent.clone());
             let note =
                 |sent: &AtomicU32, bit| assert_eq!(sent.fetch_or(bit, Ordering::Relaxed) & bit, 0);
             let shard = thread::spawn(move || shard_gate.refund(1, |bit| note(&shard_sent, bit)));
-            let blocker = withdraws_first.then(|| gate.park(2, 1, |bit| note(&sent, bit)));
-            gate.park(1, 2, |bit| note(&sent, bit));
+            let blocker = withdraws_first.then(|| admission.park(2, 1, |bit| note(&sent, bit)));
+            admission.park(1, 2, |bit| note(&sent, bit));
             if let Some(ticket) = blocker {
-                assert_eq!(gate.withdraw(ticket, |bit| note(&sent, bit)), Some(1));
+                assert_eq!(admission.withdraw(ticket, |bit| note(&sent, bit)), Some(1));
             }
             shard.join().unwrap();
             assert_eq!(sent.load(Ordering::Relaxed), 2);
-            assert!(!gate.try_pass(1), "the credit is used once");
+            assert!(!admission.try_pass(1), "the credit is used once");
         });
     }
 }

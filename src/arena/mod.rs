@@ -15,9 +15,10 @@ mod uncached;
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::task::Waker;
 
+use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use self::cells::{Cells, Class};
@@ -57,10 +58,6 @@ impl AddressSpace {
         let (pages, mut cold) = (len.div_ceil(PAGE), FreeRuns::default());
         cold.insert(0..pages);
         Ok(Self { mapping: Mapping::new(pages * PAGE, false)?, cold: Arc::new(cold.into()) })
-    }
-
-    fn cold(&self) -> MutexGuard<'_, FreeRuns> {
-        self.cold.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -130,7 +127,7 @@ impl Arena {
                 continue;
             }
             let run = {
-                let mut cold = self.space.cold();
+                let mut cold = self.space.cold.lock();
                 // Another arena may have freed a longer run meanwhile.
                 cold.take_best_fit(len.div_ceil(PAGE)).or_else(|| cold.take_longest())?
             };
@@ -180,7 +177,7 @@ impl Arena {
             // SAFETY: the run was free, so no piece overlaps it.
             unsafe { self.region.mapping.release(run.start * PAGE..run.end * PAGE) };
             self.pages -= run.len();
-            self.space.cold().insert(run);
+            self.space.cold.lock().insert(run);
         }
     }
 
@@ -198,7 +195,7 @@ impl Arena {
 
     fn take_run(&mut self, pages: usize) -> Option<Range<usize>> {
         self.warm.take_best_fit(pages).or_else(|| {
-            let mut cold = self.space.cold();
+            let mut cold = self.space.cold.lock();
             let batch = pages * (BATCH_PAGES / pages).max(1);
             let run = cold.take_best_fit(batch).or_else(|| cold.take_best_fit(pages))?;
             self.pages += run.len();

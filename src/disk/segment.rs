@@ -8,12 +8,12 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use tokio::sync::Notify;
 
-use super::census::Entry;
+use super::dirs::Directories;
+use super::dirs::inventory::Marker;
 use super::format::Serial;
-use super::format::names::{SEGMENTS, SegmentName, Standing};
+use super::format::names::{MarkerState, SEGMENTS, SegmentName};
 use super::placement::Placement;
-use super::space::Allotment;
-use super::store::Store;
+use super::space::allotment::Allotment;
 use crate::arena::PAGE;
 
 /// A segment's file. One written under another layout holds ids of every shard, so all share it.
@@ -21,14 +21,15 @@ pub(super) struct SegmentFile {
     pub serial: Serial,
     pub dir: usize,
     pub path: PathBuf,
-    pub census: Entry,
-    /// What the census said of it at open.
-    pub standing: Option<Standing>,
+    pub marker: Marker,
+    /// The state of its marker at open.
+    pub marker_state: Option<MarkerState>,
     /// `None` if it is shared.
     pub owner: Option<usize>,
     /// The shards that still need it. The last to let go deletes it.
     pub holders: AtomicUsize,
-    /// One holder has moved out, so the others should too: its space comes back only when all have.
+    /// One shard has moved its records out. The others should follow, because the space is freed
+    /// only when all have.
     pub draining: AtomicBool,
     /// It has been deleted, durably.
     pub gone: AtomicBool,
@@ -36,8 +37,8 @@ pub(super) struct SegmentFile {
 }
 
 impl SegmentFile {
-    pub fn new(name: SegmentName, dir: usize, store: &Store, placement: Placement) -> Self {
-        let root = &store.roots[dir].path;
+    pub fn new(name: SegmentName, dir: usize, dirs: &Directories, placement: Placement) -> Self {
+        let root = &dirs.roots[dir].path;
         let owner = ((name.slots, name.shards) == (placement.slots(), placement.shards))
             .then_some(name.shard);
         let holders = AtomicUsize::new(if owner.is_some() { 1 } else { placement.shards });
@@ -45,20 +46,20 @@ impl SegmentFile {
             serial: name.serial,
             dir,
             path: root.join(SEGMENTS).join(name.to_string()),
-            census: Entry::new(root, name),
-            standing: None,
+            marker: Marker::new(root, name),
+            marker_state: None,
             owner,
             holders,
             draining: false.into(),
             gone: false.into(),
-            allotment: store.space.allotment(),
+            allotment: dirs.space.allotment(),
         }
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Phase {
-    /// Being written. Its last records may be in the lane's buffers only.
+    /// It is being written. Its last records may be only in the log writer's buffers.
     Open,
     Sealed,
     /// Compaction could not read it, and leaves it alone for a while.
@@ -121,8 +122,9 @@ impl Segment {
         self.written_bytes.get().saturating_sub(self.live_bytes.get() + self.tombstone_bytes.get())
     }
 
-    /// What compacting it would free, if `kept` bytes of records must be moved. Of the padding among
-    /// records that compaction itself wrote, only the frames of its commits would not be written again.
+    /// Estimates what compaction would free if `kept` bytes of records must be moved. Padding
+    /// between records that compaction wrote would mostly be written again, so only the header
+    /// pages of each write count there.
     pub fn gain(&self, kept: u64) -> u64 {
         const FRAME_BYTES: u64 = 2 * PAGE as u64;
         let (written, moved) = (self.written_bytes.get().max(1), self.moved_bytes.get());
@@ -143,7 +145,7 @@ impl Segment {
     }
 }
 
-/// A count of users that compaction can wait out.
+/// Counts a segment's users, so that compaction can wait until there are none.
 #[derive(Default)]
 pub(super) struct Users {
     count: Cell<usize>,
@@ -158,7 +160,7 @@ impl Users {
     }
 }
 
-/// Keeps compaction from taking a segment away.
+/// Keeps compaction from deleting a segment.
 pub(super) struct Hold {
     pub segment: Rc<Segment>,
     role: fn(&Segment) -> &Users,

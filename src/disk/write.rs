@@ -1,22 +1,46 @@
-//! Puts and removals. Each is staged, which makes it as durable as the store promises, and then
-//! applied, which makes it visible. The shard runs one at a time for any id.
+//! Puts and removals.
+//!
+//! [`Writer`] stages a change: it appends the record to the log, and makes it as durable as the store
+//! promises. The shard then applies it to the index, which makes it visible. The shard runs one change at a
+//! time for any id.
 
+use std::cell::Cell;
 use std::rc::Rc;
 
 use bytes::Buf;
+use futures_lite::future::yield_now;
+use tokio::sync::{Notify, Semaphore};
 
+use super::blob::{BlobFiles, FileWriter};
+use super::context::Context;
 use super::format::body::join_metadata;
 use super::format::record::{Extension, FileRef, Namespace, Put, Record, is_protected};
 use super::format::{Serial, names};
-use super::index::Location;
-use super::key::{Key, Name};
-use super::lane::Lane;
-use super::own_file::{FileWriter, OwnFile};
-use super::placement::Slot;
-use super::segment::{Hold, Phase};
-use super::space::Right;
-use super::{DiskStore, Durability};
+use super::index::BlockIndex;
+use super::index::key::Name;
+use super::index::staged::Staged;
+use super::log::Log;
+use super::segment::Hold;
+use super::settings::Durability;
+use super::space::reserve::Priority;
 use crate::{BlockId, Error, ErrorKind, Result, StorageLevel};
+
+/// Blob files written at once for blocks that are already in hand. Each takes a descriptor.
+const FILE_PUTS: usize = 8;
+/// Blocks removed under one commit.
+const EXPIRY_BATCH: usize = 16 << 10;
+/// Tombstones are written or applied this many at a time, between yields to the shard's other work.
+const BATCH: usize = 1024;
+
+/// Stages one shard's puts and removals.
+pub(crate) struct Writer {
+    ctx: Rc<Context>,
+    index: Rc<BlockIndex>,
+    log: Rc<Log>,
+    blobs: Rc<BlobFiles>,
+    file_puts: Semaphore,
+    pub(super) throttle: Throttle,
+}
 
 /// What a put stores beside a block's id and bytes.
 #[derive(Clone, Copy)]
@@ -30,36 +54,23 @@ pub(crate) struct Attributes<'a> {
     pub version: Option<Serial>,
 }
 
-/// A change that the index does not show yet.
-#[must_use]
-pub(crate) struct Staged<'a> {
-    pub(super) record: Record<'a>,
-    /// `None` for a removal that needed no tombstone.
-    pub(super) hold: Option<Hold>,
-    file: Option<OwnFile>,
-}
-
-impl<'a> Staged<'a> {
-    pub(super) fn of(record: Record<'a>, hold: Option<Hold>) -> Self {
-        Self { record, hold, file: None }
-    }
-
-    /// The directory of its record, if it has one.
-    pub(super) fn dir(&self) -> Option<usize> {
-        self.hold.as_ref().map(|hold| hold.segment.file.dir)
-    }
-}
-
-impl Drop for Staged<'_> {
-    /// A put that was never applied is in its segment all the same.
-    fn drop(&mut self) {
-        if let (Some(hold), Some(_)) = (&self.hold, self.record.put) {
-            hold.segment.note_dead(self.record.version);
+impl Writer {
+    pub(super) fn new(
+        ctx: &Rc<Context>,
+        index: &Rc<BlockIndex>,
+        log: &Rc<Log>,
+        blobs: &Rc<BlobFiles>,
+    ) -> Self {
+        Self {
+            ctx: ctx.clone(),
+            index: index.clone(),
+            log: log.clone(),
+            blobs: blobs.clone(),
+            file_puts: Semaphore::new(FILE_PUTS),
+            throttle: Throttle::default(),
         }
     }
-}
 
-impl DiskStore {
     pub async fn stage_put<'a>(
         &self,
         name: impl Into<Name<'a>>,
@@ -67,14 +78,14 @@ impl DiskStore {
         data: impl Buf,
     ) -> Result<Staged<'a>> {
         let (name, size) = (name.into(), data.remaining() as u64);
-        if size >= self.site.settings.pack_below {
+        if size >= self.ctx.settings.pack_below {
             return Box::pin(async {
-                let _space = match &self.site.store.cache {
+                let _space = match &self.ctx.pressure.cache {
                     Some(cache) => cache.admit(size).await,
                     None => None,
                 };
                 let _descriptor = self.file_puts.acquire().await;
-                let mut writer = self.own_files.create(name.id).await?;
+                let mut writer = self.blobs.create(name.id).await?;
                 writer.append(data).await?;
                 self.stage_file(name, attributes, writer).await
             })
@@ -83,7 +94,7 @@ impl DiskStore {
         let metadata = join_metadata(attributes.shape, attributes.metadata);
         let put = self.draft(name, size, attributes, &metadata);
         let staged = self.append(name, Some(put), attributes.version, |body, record| {
-            let seed = self.site.store.seed(record.version);
+            let seed = self.ctx.dirs.seed(record.version);
             if let Some(put) = &mut record.put {
                 put.checksum = put.layout().write_packed(body, data, &metadata, seed);
             }
@@ -93,7 +104,7 @@ impl DiskStore {
     }
 
     pub async fn create_file(&self, id: &BlockId) -> Result<FileWriter> {
-        self.own_files.create(id.as_str()).await
+        self.blobs.create(id.as_str()).await
     }
 
     pub async fn stage_file<'a>(
@@ -108,7 +119,7 @@ impl DiskStore {
         let unsummed = Some(FileRef { name: file.name, table_checksum: 0 });
         let put = Put { file: unsummed, ..self.draft(name, file.size, attributes, &metadata) };
         let staged = self.append(name, Some(put), attributes.version, |body, record| {
-            let seed = self.site.store.seed(record.version);
+            let seed = self.ctx.dirs.seed(record.version);
             if let Some(put) = &mut record.put {
                 let (checksum, table_checksum) =
                     put.layout().write_filed(body, &crcs, &metadata, seed);
@@ -117,16 +128,16 @@ impl DiskStore {
             }
         });
         let mut staged = staged.await?;
-        if !self.site.is_persistent()
-            && self.site.settings.pack_below == 0
+        if !self.ctx.is_persistent()
+            && self.ctx.settings.pack_below == 0
             && name.namespace == Namespace::User
             && names::is_safe_file_name(name.id)
         {
             self.vacate_sparks_path(name).await?;
-            file.take_alias(&self.site, name.id).await?;
+            file.take_alias(&self.ctx, name.id).await?;
         }
         // Even if the sync fails, the record may survive; the next open then decides.
-        file.doomed.set(false);
+        file.is_garbage.set(false);
         staged.file = Some(file);
         self.settle(&staged).await.map(|()| staged)
     }
@@ -134,7 +145,8 @@ impl DiskStore {
     /// Stages the removal of whatever the disk has for `name`, which may be nothing.
     pub async fn stage_removal<'a>(&self, name: impl Into<Name<'a>>) -> Result<Staged<'a>> {
         let name = name.into();
-        if self.site.is_persistent() && (self.locate(name).is_some() || self.may_have_failed_puts())
+        if self.ctx.is_persistent()
+            && (self.index.locate(name).is_some() || self.log.may_have_failed_puts())
         {
             let staged = self.append(name, None, None, |_, _| ()).await?;
             return self.settle(&staged).await.map(|()| staged);
@@ -146,126 +158,106 @@ impl DiskStore {
     /// Removes a block that has expired, so that no crash brings it back, and says whether it was there.
     pub async fn remove_expired(&self, id: &BlockId) -> Result<bool> {
         let staged = self.stage_removal(id).await?;
-        // A cache's journal has seen to that.
-        if let Some(dir) = staged.dir().filter(|_| !self.site.settings.is_cache) {
-            self.commit_change(dir).await?;
+        // In a cache, the journal already keeps a crash from bringing it back.
+        if let Some(dir) = staged.dir().filter(|_| !self.ctx.settings.is_cache) {
+            self.log.commit_change(dir).await?;
         }
-        Ok(self.apply(staged))
+        Ok(self.index.apply(staged))
     }
 
-    /// Fails if the block that is there for `id` cannot be promised to survive: its directory has
-    /// failed.
+    /// Removes the next blocks that have expired by `now`, durably, so that no clock that is set back
+    /// revives them. It gives `expired` each id, and says whether it found any.
+    pub async fn expire_some(&self, now: u64, mut expired: impl FnMut(&BlockId)) -> Result<bool> {
+        let due = self.index.expired_by(now, EXPIRY_BATCH);
+        let blocks = || due.iter().map(|(id, version)| (id.as_str(), *version));
+        let mut write_tombstones = async |priority| {
+            self.write_tombstones(blocks(), priority, |place| expired(&due[place].0)).await
+        };
+        match self.ctx.with_reclaim(async || write_tombstones(Priority::Removal).await).await {
+            Err(error) if error.kind() == ErrorKind::DiskFull => {
+                write_tombstones(Priority::Compaction(0)).await?
+            }
+            outcome => outcome?,
+        }
+        Ok(!due.is_empty())
+    }
+
+    /// Fails if the existing block for `id` is in a directory that has failed, since it might not
+    /// survive.
     pub fn check_sound(&self, id: &BlockId) -> Result<()> {
-        let (store, preferred) =
-            (&self.site.store, self.site.settings.placement.slot(id.as_str()).dir);
-        let home =
-            self.locate(id.into()).map(|location| self.site.segment(location.segment).file.dir);
-        match self.site.is_persistent() {
-            true => store.check_writable(home.unwrap_or(preferred)),
+        let (dirs, preferred) = (&self.ctx.dirs, self.ctx.settings.placement.slot(id.as_str()).dir);
+        let home = self
+            .index
+            .locate(id.into())
+            .map(|location| self.ctx.segment(location.segment).file.dir);
+        match self.ctx.is_persistent() {
+            true => dirs.check_writable(home.unwrap_or(preferred)),
             false => Ok(()),
         }
     }
 
-    /// Makes a change visible, and says whether the disk had the block before.
-    pub fn apply(&self, mut staged: Staged<'_>) -> bool {
-        let record = staged.record;
-        let replaced = self.enter(&record, staged.hold.take().as_ref().map(|hold| &*hold.segment));
-        let mut files = self.files.borrow_mut();
-        if let Some(file) = staged.file.take() {
-            files.insert(record.version, Rc::new(file));
-            self.mind_headroom();
-        }
-        if let Some(file) = replaced.and_then(|old| files.remove(&old.version())) {
-            file.doomed.set(true);
-        }
-        replaced.is_some()
-    }
-
-    /// Makes `record`, which lies in `segment`, the current one for its id. Returns the put that it
-    /// displaces, which is now garbage.
-    pub(super) fn enter(
+    /// Removes those of `blocks` that are still current, and calls `removed` with the position of
+    /// each. It asks no shard for space, so compaction may call it.
+    ///
+    /// It needs no key lock: each tombstone has its put's version, so it cannot hide a newer put
+    /// that is under way.
+    pub(super) async fn write_tombstones<'a>(
         &self,
-        record: &Record<'_>,
-        segment: Option<&super::segment::Segment>,
-    ) -> Option<Location> {
-        let (key, mut index) = (Key::new(record.namespace, record.id), self.index.borrow_mut());
-        let is_users = record.namespace == Namespace::User;
-        let (position, old) = match (&record.put, segment) {
-            (Some(put), Some(segment)) => {
-                segment.live_bytes.update(|bytes| bytes + record.footprint());
-                if is_users {
-                    self.blocks.update(|blocks| blocks + 1);
-                    self.payload_bytes.update(|bytes| bytes + put.size);
+        blocks: impl Iterator<Item = (&'a str, Serial)>,
+        priority: Priority,
+        mut removed: impl FnMut(usize),
+    ) -> Result<()> {
+        let (mut tombstones, mut outcome) = (Vec::new(), Ok(()));
+        for (place, (id, version)) in blocks.enumerate() {
+            match self.stage_tombstone(Record::tombstone(id, version), priority).await {
+                Ok(staged) => tombstones.extend(staged.map(|staged| (place, staged))),
+                Err(error) => {
+                    outcome = Err(error);
+                    break;
                 }
-                index.insert(key, Location::new(record.version, segment.key, put))
             }
-            _ => {
-                segment
-                    .inspect(|segment| segment.note_tombstone(record.version, record.footprint()));
-                index.remove(&key).map(|(position, old)| (position, Some(old)))?
+            pause(place).await;
+        }
+        // The tombstones are made durable before they are applied, because a later remove would
+        // find nothing and so write nothing.
+        let durable = if tombstones.is_empty() { Ok(()) } else { self.log.make_durable().await };
+        for (place, staged) in tombstones {
+            let sound = staged.dir().map_or(Ok(()), |dir| self.ctx.dirs.check_writable(dir));
+            if durable.is_ok() && sound.is_ok() && self.index.is_current_version(&staged.record) {
+                self.index.apply(staged);
+                removed(place);
+            } else if let Some(hold) = &staged.hold {
+                hold.segment.note_tombstone(staged.record.version, staged.record.footprint());
             }
-        };
-        let is_move =
-            record.put.is_some() && old.is_some_and(|old| old.version() == record.version);
-        if !is_move && old.is_some_and(|old| old.expires()) {
-            self.expiries.borrow_mut().remove(position);
+            outcome = outcome.and(sound);
+            pause(place).await;
         }
-        if let Some(expiry) =
-            record.put.and_then(|put| put.expires_at).filter(|_| is_users && !is_move)
-        {
-            self.expiries.borrow_mut().insert(position, self.calendar.at_system_clock(expiry));
-        }
-        self.hand.note_change(&self.site, record, old);
-        let old = old?;
-        if record.put.is_some() && old.is_used() {
-            // A block that is moved or replaced stays as hot as it was.
-            index.set_at(position, |location| _ = location.set_used(true));
-        }
-        let (segment, footprint) = (self.site.segment(old.segment), old.footprint(record.id));
-        segment.live_bytes.update(|bytes| bytes - footprint);
-        segment.note_dead(old.version());
-        if is_users {
-            self.blocks.update(|blocks| blocks - 1);
-            self.payload_bytes.update(|bytes| bytes - old.layout().size);
-        }
-        if segment.phase.get() == Phase::Stuck && segment.live_bytes.get() == 0 {
-            segment.phase.set(Phase::Sealed);
-        }
-        if segment.phase.get() == Phase::Sealed {
-            self.compaction.note_garbage(&self.site, &segment, footprint);
-        }
-        Some(old)
+        outcome.and(durable)
     }
 
-    /// A lane that `record` can be pushed to, which must then happen without an await.
-    pub(super) async fn lane_with_room(&self, record: &Record<'_>, right: Right) -> Result<&Lane> {
-        let slot = self.site.settings.placement.slot(record.id);
-        let in_dir = async |slot: Slot| {
-            let lane = &self.lanes[slot.dir];
-            lane.make_room(record, right).await.map(|()| lane)
-        };
-        self.site.store.with_failover(slot, in_dir).await
-    }
-
-    /// On a full disk, garbage goes first. Only then does a put take scraps, or a removal the part of
-    /// the reserve that compaction needs.
-    async fn find_room(&self, record: &Record<'_>) -> Result<&Lane> {
-        let (right, last_resort) = match (record.put, record.namespace) {
-            (Some(_), Namespace::User) => (Right::Usual, Right::Scraps),
-            // The engine's state is small, and must change before a batch's blocks can be removed.
-            _ => (Right::Removal, Right::Relief(0)),
-        };
-        match self.site.with_relief(async || self.lane_with_room(record, right).await).await {
-            Err(error) if error.kind() == ErrorKind::DiskFull => {
-                self.lane_with_room(record, last_resort).await
-            }
-            outcome => outcome,
+    async fn stage_tombstone<'a>(
+        &self,
+        mut record: Record<'a>,
+        priority: Priority,
+    ) -> Result<Option<Staged<'a>>> {
+        if !self.index.is_current_version(&record) {
+            return Ok(None);
         }
+        if !self.ctx.is_persistent() {
+            self.vacate_sparks_path(Name { namespace: record.namespace, id: record.id }).await?;
+            return Ok(Some(Staged::of(record, None)));
+        }
+        let log_writer = self.log.writer_with_capacity(&record, priority).await?;
+        if !self.index.is_current_version(&record) {
+            return Ok(None);
+        }
+        let hold = Hold::for_staging(log_writer.push(&mut record, |_, _| ()));
+        Ok(Some(Staged::of(record, Some(hold))))
     }
 
-    pub(super) async fn vacate_sparks_path(&self, name: Name<'_>) -> Result<()> {
-        match self.locate(name).and_then(|location| self.file_of(&location)) {
-            Some(file) => file.give_up_alias(&self.site).await,
+    async fn vacate_sparks_path(&self, name: Name<'_>) -> Result<()> {
+        match self.index.locate(name).and_then(|location| self.index.file_of(&location)) {
+            Some(file) => file.give_up_alias(&self.ctx).await,
             None => Ok(()),
         }
     }
@@ -277,29 +269,29 @@ impl DiskStore {
         version: Option<Serial>,
         fill: impl FnOnce(&mut [u8], &mut Record<'_>),
     ) -> Result<Staged<'a>> {
-        self.site.check_changeable()?;
+        self.ctx.check_changeable()?;
         if let Some(put) = put {
-            if put.extension.is_some() && self.site.store.needs_upgrade() {
-                Box::pin(self.site.store.upgrade(&self.site)).await?;
+            if put.extension.is_some() && self.ctx.dirs.needs_upgrade() {
+                Box::pin(self.ctx.dirs.upgrade(&self.ctx.io, &self.ctx.buffers)).await?;
             }
-            if self.index.borrow().is_full() {
+            if self.index.table().is_full() {
                 return Err(Error::new(
                     ErrorKind::DiskFull,
                     "the shard holds as many blocks as it can index",
                 ));
             }
-            self.compaction.wait_while_behind().await;
+            self.throttle.wait_while_behind().await;
         }
         let mut record = record_of(name, Serial::default(), put);
-        let mut lane = match &self.lanes[..] {
+        let mut log_writer = match &self.log.log_writers[..] {
             [only] => only,
-            lanes => &lanes[self.site.settings.placement.slot(name.id).dir],
+            log_writers => &log_writers[self.ctx.settings.placement.slot(name.id).dir],
         };
-        if !lane.has_room(&record) {
-            lane = Box::pin(self.find_room(&record)).await?;
+        if !log_writer.has_capacity(&record) {
+            log_writer = Box::pin(self.log.find_capacity(&record)).await?;
         }
-        record.version = version.unwrap_or_else(|| self.next_version());
-        let hold = Hold::for_staging(lane.push(&mut record, fill));
+        record.version = version.unwrap_or_else(|| self.ctx.next_serial());
+        let hold = Hold::for_staging(log_writer.push(&mut record, fill));
         Ok(Staged::of(record, Some(hold)))
     }
 
@@ -307,51 +299,68 @@ impl DiskStore {
     async fn settle(&self, staged: &Staged<'_>) -> Result<()> {
         let Some(dir) = staged.dir() else { return Ok(()) };
         let Record { namespace, id, .. } = staged.record;
-        if self.site.settings.durability == Durability::Always {
-            return self.commit_change(dir).await;
+        if self.ctx.settings.durability == Durability::Always {
+            return self.log.commit_change(dir).await;
         }
-        if let Durability::Interval(_) = self.site.settings.durability {
-            self.changed.notify_one();
+        if let Durability::Interval(_) = self.ctx.settings.durability {
+            self.log.changed.notify_one();
         }
-        if !self.site.settings.is_cache || namespace != Namespace::User {
+        if !self.ctx.settings.is_cache || namespace != Namespace::User {
             return Ok(());
         }
         // No crash may bring back a cache's old version. After a power loss a journal voids only the
         // evictable blocks, so a change to any other is committed.
-        if !self.may_have_failed_puts() {
-            let Some(old) = self.locate(Name { namespace, id }) else { return Ok(()) };
+        if !self.log.may_have_failed_puts() {
+            let Some(old) = self.index.locate(Name { namespace, id }) else { return Ok(()) };
             if !is_protected(id, old.extension()) {
-                if self.journal.invalidate(old.version()).await {
+                if self.log.journal.invalidate(old.version()).await {
                     return Ok(());
                 }
                 // This empties the journal too. Only the error of the change's own directory counts.
-                let _ = Box::pin(self.commit()).await;
+                let _ = Box::pin(self.log.commit()).await;
             }
         }
-        self.commit_change(dir).await
+        self.log.commit_change(dir).await
     }
 
     /// A put's header before it has a place and checksums. `metadata` includes the shape.
     fn draft(&self, name: Name<'_>, size: u64, attributes: Attributes<'_>, metadata: &[u8]) -> Put {
         let Attributes { level, shape, expires_at, is_protected, .. } = attributes;
-        let expires_at = expires_at.map(|expiry| self.calendar.to_system_clock(expiry));
+        let expires_at = expires_at.map(|expiry| self.index.calendar.to_system_clock(expiry));
         let extension = Extension { is_protected, has_shape: !shape.is_empty() }.if_needed(name.id);
         let metadata_len = metadata.len() as u16;
         Put { offset: 0, size, metadata_len, checksum: 0, level, file: None, expires_at, extension }
     }
+}
 
-    async fn commit_change(&self, dir: usize) -> Result<()> {
-        // Boxed, since every put's future would otherwise have its size.
-        let outcome = Box::pin(self.lanes[dir].commit()).await;
-        outcome.inspect_err(|_| self.has_failed_change.set(true))
+/// Makes puts wait while they create garbage faster than compaction reclaims it.
+#[derive(Default)]
+pub(super) struct Throttle {
+    /// It is set only while a compaction is running.
+    behind: Cell<bool>,
+    caught_up: Notify,
+}
+
+impl Throttle {
+    pub async fn wait_while_behind(&self) {
+        while self.behind.get() {
+            self.caught_up.notified().await;
+        }
     }
 
-    /// A put that failed is in no index, and may be on disk all the same.
-    fn may_have_failed_puts(&self) -> bool {
-        self.has_failed_change.get() || self.has_failed_dir()
+    pub fn set_behind(&self, behind: bool) {
+        if self.behind.replace(behind) && !behind {
+            self.caught_up.notify_waiters();
+        }
     }
 }
 
 fn record_of(name: Name<'_>, version: Serial, put: Option<Put>) -> Record<'_> {
     Record { id: name.id, namespace: name.namespace, version, put }
+}
+
+async fn pause(place: usize) {
+    if place % BATCH == BATCH - 1 {
+        yield_now().await;
+    }
 }

@@ -1,33 +1,11 @@
 //! The public handle: configuration, routing, start and stop, readers and writers.
 
-mod block_stream;
 pub mod blocking;
-mod compute;
-mod config;
-mod config_serde;
-
-mod host;
-mod launcher;
-mod maintenance;
-mod plan;
-mod probe;
-#[cfg(feature = "metrics")]
-mod publisher;
-mod put;
-mod reader;
-mod removal;
-mod shard_task;
-#[cfg(test)]
-pub(crate) mod simulation;
-#[cfg(all(fuzzing, not(test)))]
-#[allow(dead_code, reason = "the fuzzer needs a part of it")]
-pub(crate) mod simulation {
-    pub(crate) mod process;
-}
-mod state;
+pub(crate) mod config;
+mod ops;
+pub(crate) mod runtime;
 mod stats;
-mod stats_socket;
-mod writer;
+mod streaming;
 
 use std::any::Any;
 use std::fmt;
@@ -37,20 +15,20 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tracing::{Instrument, debug_span};
 
-pub use self::block_stream::BlockStream;
-pub use self::config::{Config, IoMode, Pinning, SyncMode};
+pub use self::config::builder::{Config, IoMode, Pinning, SyncMode};
+pub use self::streaming::block_stream::BlockStream;
 
-use self::host::Host;
-use self::launcher::Threads;
-pub use self::maintenance::Verification;
-pub use self::put::PendingPut;
-pub use self::reader::BlockReader;
-pub use self::shard_task::ShardTask;
-pub use self::writer::BlockWriter;
-use crate::flights::Flights;
+use self::config::host::Host;
+pub use self::ops::maintenance::Verification;
+pub use self::ops::put::PendingPut;
+pub use self::ops::shard_task::ShardTask;
+use self::runtime::launcher::Threads;
+pub use self::streaming::reader::BlockReader;
+pub use self::streaming::writer::BlockWriter;
+use crate::memory::UnrollTable;
 use crate::serial::Serial;
-use crate::shard::{Answer, Cluster, Extent, Port, Reply, Request, Target, Tier, Weight};
-use crate::storage::UnrollTable;
+use crate::shard::{Answer, Extent, Mailbox, Reply, Request, Shared, Target, Tier, Weight};
+use crate::single_flight::SingleFlight;
 use crate::{Block, BlockId, BlockStatus, Result};
 
 /// A handle to a running block store. Clones are cheap and share the store.
@@ -75,19 +53,19 @@ use crate::{Block, BlockId, BlockStatus, Result};
 /// # }
 /// ```
 #[derive(Clone)]
-pub struct Engine(Arc<Shared>);
+pub struct Engine(Arc<Inner>);
 
-struct Shared {
-    cluster: Arc<Cluster>,
+struct Inner {
+    shared: Arc<Shared>,
     threads: Threads,
 
-    fetches: Flights<Arc<dyn Any + Send + Sync>>,
+    fetches: SingleFlight<Arc<dyn Any + Send + Sync>>,
     unroll_table: UnrollTable,
 }
 
-impl Drop for Shared {
+impl Drop for Inner {
     fn drop(&mut self) {
-        self.cluster.close();
+        self.shared.close();
         self.threads.join();
     }
 }
@@ -95,15 +73,15 @@ impl Drop for Shared {
 impl Engine {
     /// Starts the shards, and creates the store or recovers it.
     pub async fn open(config: Config) -> Result<Self> {
-        let (plan, lost_dirs) = probe::plan(config, &Host::inspect()).await?;
+        let (plan, lost_dirs) = runtime::probe::plan(config, &Host::inspect()).await?;
         let random = || uuid::Uuid::new_v4().as_u128();
-        let mut cluster = Cluster::new(plan.settings, random(), random());
-        cluster.retired = plan.retired.clone();
-        cluster.lost_dirs = lost_dirs;
-        let cluster = Arc::new(cluster);
-        let (threads, started) = launcher::launch(plan, &cluster)?;
+        let mut shared = Shared::new(plan.settings, random(), random());
+        shared.retired = plan.retired.clone();
+        shared.lost_dirs = lost_dirs;
+        let shared = Arc::new(shared);
+        let (threads, started) = runtime::launcher::launch(plan, &shared)?;
         // The handle exists from here on, so dropping this future stops the threads.
-        let engine = Self::new(cluster, threads);
+        let engine = Self::new(shared, threads);
         started.await?;
         Ok(engine)
     }
@@ -112,7 +90,7 @@ impl Engine {
     /// ends the shards. Later operations on any handle fail with
     /// [`Stopped`](crate::ErrorKind::Stopped). Blocks already read stay valid.
     pub async fn stop(&self) -> Result<()> {
-        self.cluster().close();
+        self.shared().close();
         self.0.threads.finished().await
     }
 
@@ -140,7 +118,7 @@ impl Engine {
     ) -> Vec<Result<Option<Block>>> {
         let mut answers = Vec::new();
         for id in ids {
-            answers.push(match self.cluster().hit(id.as_ref(), Extent::WHOLE) {
+            answers.push(match self.shared().hit(id.as_ref(), Extent::WHOLE) {
                 Some(block) => Answer::ready(block.map(Some)),
                 None => self.start_read(id.as_ref(), Extent::WHOLE).await,
             });
@@ -156,8 +134,8 @@ impl Engine {
 
     /// A block's size, level and whereabouts. Asking does not count as a use of the block.
     pub async fn status(&self, id: impl AsRef<str>) -> Result<Option<BlockStatus>> {
-        let (port, target) = self.route(id.as_ref())?;
-        port.call(Weight::Read, |reply| Request::Status { target, reply }).await
+        let (mailbox, target) = self.route(id.as_ref())?;
+        mailbox.call(Weight::Read, |reply| Request::Status { target, reply }).await
     }
 
     /// Whether a block exists.
@@ -167,7 +145,7 @@ impl Engine {
 
     /// A block's size in bytes: an estimate for typed values that are only in memory.
     pub async fn size(&self, id: impl AsRef<str>) -> Result<Option<u64>> {
-        match self.cluster().size_in_memory(id.as_ref()) {
+        match self.shared().size_in_memory(id.as_ref()) {
             Some(size) => Ok(Some(size)),
             None => Ok(self.status(id).await?.map(|status| status.size)),
         }
@@ -187,22 +165,22 @@ impl Engine {
 
     /// The number of shards.
     pub fn shards(&self) -> usize {
-        self.cluster().ports().len()
+        self.shared().mailboxes().len()
     }
 
     /// The shard that owns `id`.
     pub fn shard_of(&self, id: impl AsRef<str>) -> usize {
-        self.cluster().shard_of(id.as_ref())
+        self.shared().shard_of(id.as_ref())
     }
 
-    fn new(cluster: Arc<Cluster>, threads: Threads) -> Self {
+    pub(crate) fn new(shared: Arc<Shared>, threads: Threads) -> Self {
         let (fetches, unroll_table) = Default::default();
-        Self(Arc::new(Shared { cluster, threads, fetches, unroll_table }))
+        Self(Arc::new(Inner { shared, threads, fetches, unroll_table }))
     }
 
     #[inline]
     async fn read(&self, id: &str, extent: Extent) -> Result<Option<Block>> {
-        match self.cluster().hit(id, extent) {
+        match self.shared().hit(id, extent) {
             Some(block) => block.map(Some),
             None => {
                 let miss = async { self.start_read(id, extent).await.await };
@@ -213,8 +191,8 @@ impl Engine {
 
     async fn start_read(&self, id: &str, extent: Extent) -> Answer<Option<Block>> {
         match self.route(id) {
-            Ok((port, target)) => {
-                port.send(Weight::Read, |reply| Request::Get { target, extent, reply }).await
+            Ok((mailbox, target)) => {
+                mailbox.send(Weight::Read, |reply| Request::Get { target, extent, reply }).await
             }
             Err(error) => Answer::ready(Err(error)),
         }
@@ -222,14 +200,15 @@ impl Engine {
 
     pub(crate) async fn start_remove(&self, id: &str, tier: Tier) -> Answer<bool> {
         match self.route(id) {
-            Ok((port, target)) => {
-                port.send(Weight::Write(0), |reply| Request::Remove {
-                    target,
-                    tier,
-                    only: None,
-                    reply,
-                })
-                .await
+            Ok((mailbox, target)) => {
+                mailbox
+                    .send(Weight::Write(0), |reply| Request::Remove {
+                        target,
+                        tier,
+                        only: None,
+                        reply,
+                    })
+                    .await
             }
             Err(error) => Answer::ready(Err(error)),
         }
@@ -255,18 +234,18 @@ impl Engine {
     /// Asks every shard at once, and waits for all of them even if one fails.
     async fn ask_all<T>(&self, request: impl Fn(Reply<T>) -> Request) -> Result<Vec<T>> {
         let mut answers = Vec::new();
-        for port in self.cluster().ports() {
-            answers.push(port.send(Weight::Read, &request).await);
+        for mailbox in self.shared().mailboxes() {
+            answers.push(mailbox.send(Weight::Read, &request).await);
         }
         Answer::all(answers).await.into_iter().collect()
     }
 
-    pub(crate) fn route(&self, id: &str) -> Result<(&Arc<Port>, Target)> {
-        Ok(self.cluster().route(BlockId::new(id)?))
+    pub(crate) fn route(&self, id: &str) -> Result<(&Arc<Mailbox>, Target)> {
+        Ok(self.shared().route(BlockId::new(id)?))
     }
 
     /// The broadcasts that are being reassembled.
-    pub(crate) fn fetches(&self) -> &Flights<Arc<dyn Any + Send + Sync>> {
+    pub(crate) fn fetches(&self) -> &SingleFlight<Arc<dyn Any + Send + Sync>> {
         &self.0.fetches
     }
 
@@ -275,8 +254,8 @@ impl Engine {
     }
 
     #[inline]
-    pub(crate) fn cluster(&self) -> &Cluster {
-        &self.0.cluster
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.0.shared
     }
 }
 

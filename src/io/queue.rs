@@ -1,4 +1,4 @@
-//! Operations that wait for their turn in the kernel.
+//! Operations that wait to be submitted to the kernel.
 
 use std::collections::VecDeque;
 
@@ -10,8 +10,8 @@ use super::op::Op;
 const READING_BYTES: usize = 3 << 19;
 const READING_DEPTH: usize = 4;
 
-/// A quarter is enough for that. Holding back more would give a shard with many reads no more of the
-/// device than one with few.
+/// At most one byte waits for every three that are being read. Holding back more would give a shard
+/// with many reads no more of the device than one with few.
 const READING_PER_WAITING: usize = 3;
 
 #[derive(Default)]

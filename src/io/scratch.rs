@@ -4,9 +4,11 @@
 
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use std::{fs, io, mem, process};
+
+use parking_lot::Mutex;
 
 use super::lock::FolderLock;
 use super::op::Access;
@@ -55,7 +57,7 @@ pub(super) fn delete(folder: &Path) -> io::Result<()> {
             break;
         }
     }
-    live().retain(|live| live != folder);
+    LIVE.lock().retain(|live| live != folder);
     outcome
 }
 
@@ -95,7 +97,7 @@ fn sweep(dir: &Path) -> io::Result<()> {
 fn delete_at_exit(folder: &Path) {
     extern "C" fn delete_all() {
         if OWNER.load(Ordering::Relaxed) == process::id() {
-            let folders = mem::take(&mut *live());
+            let folders = mem::take(&mut *LIVE.lock());
             folders.iter().for_each(|folder| drop(delete(folder)));
         }
     }
@@ -105,13 +107,9 @@ fn delete_at_exit(folder: &Path) {
         // SAFETY: the hook is a plain function that does not unwind.
         unsafe { libc::atexit(delete_all) };
     });
-    let mut live = live();
+    let mut live = LIVE.lock();
     if OWNER.swap(process::id(), Ordering::Relaxed) != process::id() {
         live.clear();
     }
     live.push(folder.to_owned());
-}
-
-fn live() -> MutexGuard<'static, Vec<PathBuf>> {
-    LIVE.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -3,8 +3,6 @@
 //! An entry is pinned by holding its `Arc`. A reader takes its reference under the stripe's read
 //! lock, and eviction counts references under the write lock, so one of them always sees the other.
 
-use std::sync::PoisonError;
-
 use hashbrown::HashTable;
 
 use super::prefetch::prefetch;
@@ -55,14 +53,14 @@ impl<T: Named> HitIndex<T> {
     /// Looks at an entry, which stays in the index while `look` runs.
     #[inline]
     pub fn inspect<R>(&self, hash: u64, name: &str, look: impl FnOnce(&Arc<T>) -> R) -> Option<R> {
-        let table = self.stripe(hash).table.read().unwrap_or_else(PoisonError::into_inner);
+        let table = self.stripe(hash).table.read();
         table.find(hash, |slot| slot.entry.name() == name).map(|slot| look(&slot.entry))
     }
 
     /// Finds an entry, and pins it if it is `wanted`.
     #[inline]
     pub fn pin_if(&self, hash: u64, name: &str, wanted: impl FnOnce(&T) -> bool) -> Option<Arc<T>> {
-        let table = self.stripe(hash).table.read().unwrap_or_else(PoisonError::into_inner);
+        let table = self.stripe(hash).table.read();
         let is_named = |slot: &Slot<T>| {
             prefetch(slot.contents_address);
             slot.entry.name() == name
@@ -74,7 +72,7 @@ impl<T: Named> HitIndex<T> {
     /// Adds `entry`, and returns the one with its name that it replaced.
     pub fn insert(&self, entry: Arc<T>) -> Option<Arc<T>> {
         let hash = entry.hash();
-        let mut table = self.stripe(hash).table.write().unwrap_or_else(PoisonError::into_inner);
+        let mut table = self.stripe(hash).table.write();
         let new = Slot { contents_address: entry.contents_address(), entry };
         if let Some(old) = table.find_mut(hash, |old| old.entry.name() == new.entry.name()) {
             return Some(std::mem::replace(old, new).entry);
@@ -86,7 +84,7 @@ impl<T: Named> HitIndex<T> {
     /// Removes `entry`, which is its owner's reference, unless it is pinned and `evicting` is set.
     pub fn remove(&self, entry: &Arc<T>, evicting: bool) -> bool {
         let hash = entry.hash();
-        let mut table = self.stripe(hash).table.write().unwrap_or_else(PoisonError::into_inner);
+        let mut table = self.stripe(hash).table.write();
         if evicting && is_pinned(entry) {
             return false;
         }

@@ -4,22 +4,20 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crossbeam_utils::CachePadded;
+
 pub(crate) struct Ledger {
     budget: u64,
     used: AtomicU64,
     /// Freed memory that shards keep resident, in the part of the budget that is not used.
     spare: AtomicU64,
     /// What each shard's blocks take, as it last published. Only fairness depends on these.
-    holdings: Box<[Holding]>,
+    holdings: Box<[CachePadded<AtomicU64>]>,
 }
-
-#[derive(Default)]
-#[repr(align(64))]
-struct Holding(AtomicU64);
 
 impl Ledger {
     pub fn new(budget: u64, shards: usize) -> Arc<Self> {
-        let holdings = (0..shards).map(|_| Holding::default()).collect();
+        let holdings = (0..shards).map(|_| CachePadded::default()).collect();
         Arc::new(Self { budget, used: AtomicU64::new(0), spare: AtomicU64::new(0), holdings })
     }
 
@@ -52,13 +50,13 @@ impl Ledger {
     }
 
     pub(super) fn publish(&self, shard: usize, bytes: u64) {
-        self.holdings[shard].0.store(bytes, Relaxed);
+        self.holdings[shard].store(bytes, Relaxed);
     }
 
     /// The shard that should make way for `shard`, if that one is within its share and another is
     /// well over. The margin keeps evenly loaded shards from asking each other at every put.
     pub fn overdrawn_peer(&self, shard: usize) -> Option<usize> {
-        let held = |shard: usize| self.holdings[shard].0.load(Relaxed);
+        let held = |shard: usize| self.holdings[shard].load(Relaxed);
         let share = self.fair_share();
         if held(shard) >= share {
             return None;

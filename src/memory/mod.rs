@@ -7,6 +7,7 @@ mod hit_index;
 mod ledger;
 mod prefetch;
 mod stamp;
+mod unrolling;
 mod values;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,6 +22,7 @@ pub(crate) use self::hit_counts::HitCounts;
 pub(crate) use self::hit_index::HitIndex;
 use self::hit_index::is_pinned;
 pub(crate) use self::ledger::{Charge, Ledger};
+pub(crate) use self::unrolling::UnrollTable;
 pub(crate) use self::values::{Encoder, Rest, ValueList, Values};
 use crate::arena::{AddressSpace, Arena};
 use crate::serial::Serial;

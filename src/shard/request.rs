@@ -5,17 +5,16 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use tokio::sync::oneshot;
 
-use super::cluster::Unsettled;
-use super::port::{Credits, Port, Reply};
 use super::report::Report;
-use super::room::{Appeal, Need, Offer};
-use super::tiers::Tier;
-use crate::flights::Validity;
-use crate::memory::{Charge, Contents, Demand, Entry, Reservation};
-use crate::serial::Serial;
+use crate::disk::Serial;
+use crate::memory::{Charge, Contents, Demand, Entry, HitIndex, Label, Reservation};
+use crate::single_flight::Validity;
 use crate::stats::Finding;
 use crate::{Block, BlockId, BlockStatus, Error, ErrorKind, PutOptions, Result, StorageLevel};
+
+pub(crate) type Reply<T> = oneshot::Sender<Result<T>>;
 
 pub(crate) enum Request {
     Get {
@@ -139,11 +138,11 @@ pub(crate) enum Request {
 
     /// Another shard asks how much memory this one could give up.
     Survey {
-        appeal: Appeal,
+        wanted: EvictRequest,
         reply: Reply<Offer>,
     },
     Reclaim {
-        appeal: Appeal,
+        wanted: EvictRequest,
         reply: Reply<Charge>,
     },
 }
@@ -233,18 +232,103 @@ pub(crate) enum Opened {
 /// Names something that a shard keeps for a reader or writer. Each request about it holds a
 /// reference, so its release reaches the shard after them all.
 pub(crate) struct Handle {
-    pub(super) port: Arc<Port>,
     pub(super) key: usize,
-}
-
-impl Handle {
-    pub fn port(&self) -> &Arc<Port> {
-        &self.port
-    }
+    pub(super) release: Box<dyn Fn() + Send + Sync>,
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.port.inbox.send((Request::Release { key: self.key }, Credits::default()));
+        (self.release)();
+    }
+}
+
+/// Which copies of a block an operation is about.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Tier {
+    Memory,
+    Disk,
+    Both,
+}
+
+/// How hard a reservation of memory tries.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Need {
+    /// The block can go to disk instead, which is better than waiting.
+    Optional,
+    /// It waits for other puts to finish, but never for memory that callers hold.
+    Required,
+}
+
+/// A request to evict blocks.
+#[derive(Clone, Copy)]
+pub(crate) struct EvictRequest {
+    pub(super) bytes: u64,
+    /// Nothing is evicted unless it frees this much.
+    pub(super) at_least: u64,
+    pub(super) demand: Demand,
+    pub(super) need: Need,
+    /// The hash of an id whose key lock the asker holds.
+    pub(super) own_lock: Option<u64>,
+}
+
+#[derive(Default)]
+pub(crate) struct Offer {
+    pub(super) bytes: u64,
+    /// Puts were under way, so asking again may find more.
+    pub(super) was_busy: bool,
+}
+
+/// A put that has been accepted, and has not taken effect yet.
+pub(crate) struct Unsettled {
+    pub(super) hits: Arc<HitIndex<Entry>>,
+    pub(super) hash: u64,
+}
+
+impl Drop for Unsettled {
+    fn drop(&mut self) {
+        self.hits.settle(self.hash);
+    }
+}
+
+impl Put {
+    /// What its block takes of the budget, beside the payload.
+    pub fn overhead(&self) -> usize {
+        self.label(self.options.ttl.map(|_| u64::MAX)).overhead()
+    }
+
+    pub(super) fn label(&self, expires_at: Option<u64>) -> Label<'_> {
+        let (Target { id, hash }, options) = (&self.target, &self.options);
+        Label {
+            id,
+            hash: *hash,
+            level: options.level,
+            metadata: &options.metadata,
+            shape: &options.shape,
+            expires_at,
+            is_protected: options.is_protected,
+        }
+    }
+}
+
+/// The requests that are timed.
+#[derive(Clone, Copy)]
+pub(super) enum Timed {
+    Get,
+    Put,
+    Remove,
+}
+
+impl Timed {
+    #[inline]
+    pub fn of(request: &Request) -> Option<Self> {
+        use Request::*;
+        match request {
+            Get { .. } | GetFromDisk { .. } | Open { .. } => Some(Self::Get),
+            Put { .. } | CommitContents { .. } | CommitFile { .. } | CommitUpload { .. } => {
+                Some(Self::Put)
+            }
+            Remove { .. } => Some(Self::Remove),
+            _ => None,
+        }
     }
 }

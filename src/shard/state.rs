@@ -1,46 +1,169 @@
-//! The engine's own state: small blocks on disk, in a namespace of their own.
+//! One shard's two stores, its locks and its counters.
 
-use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
 
-use super::Shard;
-use super::request::Target;
-use crate::disk::{Attributes, Name};
-use crate::{Block, BlockId, Result, StorageLevel};
+use super::key_locks::KeyLocks;
+use super::report::Report;
+use super::request::{Put, Target, Timed};
+use super::settings::ShardInfo;
+use super::shared::Shared;
+use crate::disk::{Attributes, Copies, DiskStore, Found, Serial, Store};
+use crate::expiry::system_time;
+use crate::io::{Io, Root};
+use crate::memory::{Entry, Label, MemoryStore};
+use crate::stats::ShardStats;
+use crate::{BlockStatus, Error, ErrorKind, Result};
 
-/// Pieces of state read at once.
-const LOAD_DEPTH: usize = 32;
+/// The state that every part of one shard uses.
+pub(super) struct Shard {
+    pub index: usize,
+    pub info: ShardInfo,
+    pub shared: Arc<Shared>,
+    pub memory: RefCell<MemoryStore>,
+    pub disk: DiskStore,
+    pub locks: KeyLocks,
 
-const STATE: Attributes = Attributes {
-    level: StorageLevel::DiskOnly,
-    metadata: &[],
-    shape: &[],
-    expires_at: None,
-    is_protected: false,
-    version: None,
-};
+    counters: RefCell<ShardStats>,
+    /// For statistics only. One reading of the clock serves all the requests of a tick.
+    pub tick_began: Cell<Instant>,
+}
 
 impl Shard {
-    pub(super) async fn set_state(&self, target: &Target, data: Option<Bytes>) -> Result<bool> {
-        let _turn = self.turns.take(target.hash).await;
-        let name = Name::internal(&target.id);
-        let staged = match data {
-            Some(data) => self.disk.stage_put(name, STATE, data).await?,
-            None => self.disk.stage_removal(name).await?,
+    pub async fn open(
+        shared: Arc<Shared>,
+        info: ShardInfo,
+        roots: Vec<Root>,
+        io: &Io,
+    ) -> Result<Self> {
+        let (index, settings) = (info.index, shared.settings().disk);
+        let doorbell = Waker::from(shared.mailboxes()[index].clone());
+        let map = || MemoryStore::address_space(shared.ledger.budget(), settings.placement.shards);
+        let space = shared.address_space.get_or_init(map).clone()?;
+        let memory =
+            MemoryStore::new(index, shared.hits.clone(), shared.ledger.clone(), space, doorbell);
+        let open_store = async || {
+            Store::open(io, roots, settings, &shared.retired, shared.entropy).await.map(Arc::new)
         };
-        Ok(self.disk.apply(staged))
+        let store = shared.store.get_or_init(open_store).await.clone()?;
+        let (hasher, calendar) = (shared.hasher.clone(), shared.calendar.clone());
+        let disk = DiskStore::open(index, settings, store, io.clone(), hasher, calendar).await?;
+        Ok(Self {
+            index,
+            info,
+            shared,
+            memory: RefCell::new(memory),
+            disk,
+            locks: KeyLocks::default(),
+
+            counters: RefCell::default(),
+            tick_began: Instant::now().into(),
+        })
     }
 
-    pub(super) async fn load_states(&self, prefix: &str) -> Vec<(BlockId, Result<Bytes>)> {
-        self.turns.wait_for_all(|| ()).await;
-        let load = async |id: BlockId| {
-            let found = self.disk.find(Name::internal(&id))?;
-            let loaded = self.disk.read(&found, 0..found.size()).await;
-            // A copy gives the read buffer back, however long the state is kept.
-            let bytes = loaded.map(|loaded| Block::from_disk(loaded).to_vec().into());
-            Some((id.clone(), bytes.map_err(|error| error.during("load", &id))))
+    /// The label of a block that is stored now.
+    pub fn label<'a>(&self, put: &'a Put) -> Label<'a> {
+        put.label(put.options.ttl.map(|ttl| self.shared.calendar.after(ttl)))
+    }
+
+    /// `None` also for a block that has expired, and has not been reclaimed yet.
+    pub fn describe(&self, target: &Target) -> Option<BlockStatus> {
+        let describe = |it: &Arc<Entry>| (it.len() as u64, it.label().level, it.expires_at());
+        let in_memory = self.shared.hits.inspect(target.hash, target.id.as_str(), describe);
+        let on_disk = self.disk.index.describe(&target.id);
+        let (size, level, expires_at) = on_disk.or(in_memory)?;
+        (!self.shared.calendar.has_passed(expires_at)).then(|| BlockStatus {
+            size,
+            level,
+            in_memory: in_memory.is_some(),
+            on_disk: on_disk.is_some(),
+            expires_at: expires_at.map(|at| system_time(self.shared.calendar.to_system_clock(at))),
+        })
+    }
+
+    /// The block's version, even if it has expired.
+    pub fn version_of(&self, target: &Target) -> Option<Serial> {
+        let in_memory =
+            || self.shared.hits.inspect(target.hash, target.id.as_str(), |it| it.version());
+        self.disk.index.version_of(&target.id).or_else(in_memory)
+    }
+
+    pub fn remove_from_memory(&self, hash: u64, id: impl AsRef<str>) -> bool {
+        let mut memory = self.memory.borrow_mut();
+        memory.slot_of(hash, id.as_ref()).map(|slot| memory.remove(slot)).is_some()
+    }
+
+    /// A read ends in a later tick than it began, so the ticks' start times give its latency.
+    #[inline]
+    pub fn time_read(&self, found: &Found, began: Instant) {
+        self.disk.reader.time_read(found, self.tick_began.get() - began);
+    }
+
+    #[inline]
+    pub fn count(&self, change: impl FnOnce(&mut ShardStats)) {
+        change(&mut self.counters.borrow_mut());
+    }
+
+    #[inline]
+    pub fn time(&self, timed: Timed, began: Instant) {
+        let mut stats = self.counters.borrow_mut();
+        let latency = match timed {
+            Timed::Get => &mut stats.get_latency,
+            Timed::Put => &mut stats.put_latency,
+            Timed::Remove => &mut stats.remove_latency,
         };
-        let loads = stream::iter(self.disk.list_internal(prefix)).map(&load).buffered(LOAD_DEPTH);
-        loads.filter_map(std::future::ready).collect().await
+        latency.record(began.elapsed());
+    }
+
+    /// A caller's own mistake says nothing of the store's health.
+    #[cold]
+    pub fn count_error(&self, error: &Error) {
+        tracing::debug!(%error, "a request failed");
+        if !matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::TooLarge) {
+            self.count(|stats| stats.errors += 1);
+            self.disk.count_error(error);
+        }
+    }
+
+    /// `queue_depth` is the number of other requests under way.
+    pub fn report(&self, queue_depth: usize) -> Report {
+        self.memory.borrow_mut().tidy();
+        let (memory, dirs) = (self.memory.borrow(), self.disk.index.usage());
+        let stats = ShardStats {
+            cpu: self.info.cpu,
+            blocks: (self.disk.index.len() + memory.only_copies()) as u64,
+            memory_blocks: memory.len() as u64,
+            memory_bytes: memory.payload_bytes(),
+            on_heap_bytes: memory.on_heap_bytes(),
+            disk_blocks: self.disk.index.len() as u64,
+            disk_bytes: self.disk.index.payload_bytes(),
+            memory_hits: self.shared.hit_counts.of(self.index),
+            disk_evictions: dirs.iter().map(|dir| dir.evictions).sum(),
+            compactions: dirs.iter().map(|dir| dir.compactions).sum(),
+            queue_depth: queue_depth as u64,
+            dirs,
+            ..self.counters.borrow().clone()
+        };
+        let (findings, dir_latency) = (self.disk.recovery.findings(), self.disk.latency());
+        Report { stats, info: self.info.clone(), findings, dir_latency }
+    }
+}
+
+/// What the disk keeps of a label.
+pub(super) fn attributes(label: Label<'_>) -> Attributes<'_> {
+    let Label { level, metadata, shape, expires_at, is_protected, .. } = label;
+    Attributes { level, metadata, shape, expires_at, is_protected, version: None }
+}
+
+impl Copies for Shard {
+    fn was_read(&self, id: &str) -> bool {
+        let hash = self.shared.hash(id);
+        self.shared.hits.inspect(hash, id, |entry| entry.take_was_read()).unwrap_or(false)
+    }
+
+    fn discard(&self, id: &str) {
+        self.remove_from_memory(self.shared.hash(id), id);
     }
 }

@@ -40,13 +40,13 @@ impl DiskBlockManager {
     /// packed into a segment with others. A large one lies in this sub-directory under a numbered
     /// name. A name that is not one plain path component is an error.
     pub fn get_file(&self, name: impl AsRef<str>) -> Result<PathBuf> {
-        let (name, cluster) = (BlockId::new(name)?, self.0.cluster());
+        let (name, shared) = (BlockId::new(name)?, self.0.shared());
         if !is_safe_file_name(name.as_str()) {
             return Err(Error::invalid_input(format!("{name:?} cannot be a file's name")));
         }
-        let slot = cluster.settings().disk.placement.slot(name.as_str());
-        let folder = slot.folder(&cluster.roots()[slot.dir].path);
-        outside::ensure_folder(&folder, cluster.settings().access)?;
+        let slot = shared.settings().disk.placement.slot(name.as_str());
+        let folder = slot.folder(&shared.roots()[slot.dir].path);
+        outside::ensure_folder(&folder, shared.settings().access)?;
         Ok(folder.join(name.as_str()))
     }
 
@@ -55,10 +55,10 @@ impl DiskBlockManager {
         self.0.disk_store().contains(id).await
     }
 
-    /// Every file that holds data, sorted: segments, blocks' own files, and callers' files.
+    /// Every file that holds data, sorted: segments, blocks' blob files, and callers' files.
     pub fn get_all_files(&self) -> Result<Vec<PathBuf>> {
         let mut files = Vec::new();
-        for root in self.0.cluster().roots() {
+        for root in self.0.shared().roots() {
             files.extend(outside::files_in_folders(&root.path)?);
         }
         files.sort_unstable();
@@ -88,7 +88,7 @@ impl DiskBlockManager {
     fn create_temp_block(&self, family: &str) -> Result<TempBlock> {
         let id = BlockId::new(format!("{family}_{}", Uuid::new_v4()))?;
         let path = self.get_file(&id)?;
-        outside::create_empty_file(&path, self.0.cluster().settings().access)?;
+        outside::create_empty_file(&path, self.0.shared().settings().access)?;
         Ok(TempBlock { engine: self.0.clone(), id, path })
     }
 }
@@ -124,7 +124,7 @@ impl TempBlock {
         options: impl Into<PutOptions>,
     ) -> Result<bool> {
         let options = options.into();
-        let (port, target) = self.engine.route_put(id.as_ref(), 0, &options)?;
+        let (mailbox, target) = self.engine.route_put(id.as_ref(), 0, &options)?;
         let refuse = |why: &str| Err(Error::invalid_input(why).during("put", &target.id));
         if !options.level.uses_disk() {
             return refuse("a file cannot be committed as memory-only");
@@ -134,7 +134,7 @@ impl TempBlock {
         }
         let (put, path) =
             (Put { target, options, when_present: WhenPresent::Keep }, self.path.clone());
-        port.call(Weight::Write(0), |reply| Request::CommitFile { put, path, reply }).await
+        mailbox.call(Weight::Write(0), |reply| Request::CommitFile { put, path, reply }).await
     }
 }
 

@@ -10,7 +10,7 @@ use super::serializer::{Decoded, Decoder, encode};
 use super::shape::Recorder;
 use super::{Postcard, Serializer};
 use crate::blocking::wait;
-use crate::fuzzing::{Target, take, take_counted};
+use crate::fuzzing::target::{Target, take, take_counted};
 use crate::{Config, Engine, ErrorKind, PutOptions, StorageLevel};
 
 pub(crate) const TARGETS: &[Target] = &[

@@ -14,6 +14,7 @@ use crate::{Engine, MemoryMode, PutOptions, Result};
 /// in order. Only values that had been serialized can give an error.
 pub struct Unstored<I: Iterator, S = Postcard>(Box<Form<I, S>>);
 
+#[allow(clippy::large_enum_variant, reason = "it is only ever in a box")]
 enum Form<I: Iterator, S> {
     Values(PartiallyUnrolled<'static, I>),
     Serialized(SerializedValues<'static, I, S>),
@@ -73,7 +74,7 @@ impl Engine {
         writer.bypass_memory(true);
         let unstored = |form| Ok(PutOutcome::NoRoom(Unstored(Box::new(form))));
 
-        if !self.cluster().settings().starts_in_memory(level) {
+        if !self.shared().settings().starts_in_memory(level) {
             write_values(values, &serializer, Recorder::default(), &mut writer).await?;
         } else if serialized.is_some() {
             match unroll_bytes(unroll, values, serializer).await? {

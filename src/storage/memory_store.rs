@@ -144,7 +144,7 @@ impl MemoryStore {
 
     /// The size of a block in memory: an estimate for typed values. Asking is not a use.
     pub async fn get_size(&self, id: impl AsRef<str>) -> Result<Option<u64>> {
-        if let Some(size) = self.0.cluster().size_in_memory(id.as_ref()) {
+        if let Some(size) = self.0.shared().size_in_memory(id.as_ref()) {
             return Ok(Some(size));
         }
         Ok(self.0.status(id).await?.filter(|status| status.in_memory).map(|status| status.size))
@@ -196,10 +196,10 @@ impl MemoryStore {
     }
 
     async fn entry(&self, id: &str) -> Result<Option<Arc<Entry>>> {
-        if let Some(entry) = self.0.cluster().pin(id, |_| true) {
+        if let Some(entry) = self.0.shared().pin(id, |_| true) {
             return Ok(Some(entry));
         }
-        let (port, target) = self.0.route(id)?;
-        port.call(Weight::Read, |reply| Request::GetFromMemory { target, reply }).await
+        let (mailbox, target) = self.0.route(id)?;
+        mailbox.call(Weight::Read, |reply| Request::GetFromMemory { target, reply }).await
     }
 }

@@ -39,7 +39,7 @@ pub use self::serializer::{Postcard, Serializer};
 pub use self::shuffle::{MapOutput, MapOutputWriter};
 pub use self::size::HeapSize;
 pub use self::tasks::Task;
-pub(crate) use self::tasks::UnrollTable;
+
 pub use self::value_reader::{ValueIter, ValueReader};
 pub use self::values::{PartiallyUnrolled, SharedValues};
 

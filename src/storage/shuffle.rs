@@ -76,7 +76,7 @@ impl Engine {
         check_count(&id, partitions as usize)?;
         let writer = self.writer(&id, PutOptions::new(level).protected())?;
         let most_in_memory = match level.uses_disk() {
-            true => self.cluster().settings().memory_budget / MEMORY_FRACTION,
+            true => self.shared().settings().memory_budget / MEMORY_FRACTION,
             false => u64::MAX,
         };
         Ok(MapOutputWriter {
@@ -112,10 +112,10 @@ impl Engine {
 
         let options =
             PutOptions::new(StorageLevel::DiskOnly).protected().metadata(output.seal.clone());
-        let (port, target) = self.route_put(output.id.as_str(), 0, &options)?;
+        let (mailbox, target) = self.route_put(output.id.as_str(), 0, &options)?;
         let put = Put { target, options, when_present: WhenPresent::Keep };
         let commit = |reply| Request::CommitFile { put, path, reply };
-        output.or_winner(port.call(Weight::Write(0), commit).await?).await
+        output.or_winner(mailbox.call(Weight::Write(0), commit).await?).await
     }
 
     /// A map task's committed output.

@@ -9,7 +9,7 @@ use super::Task;
 use crate::arena::{PAGE, Pieces};
 use crate::memory::{Charge, Contents, Demand, Payload, Reservation};
 use crate::offload::on_shard_thread;
-use crate::shard::{Need, Port, Put, Request, Weight, WhenPresent};
+use crate::shard::{Mailbox, Need, Put, Request, Weight, WhenPresent};
 use crate::{BlockId, Engine, Error, MemoryMode, PutOptions, Result};
 
 /// The least that a growing reservation asks for. Arena pages cost a round trip to the shard.
@@ -21,7 +21,7 @@ const STEP_FRACTION: usize = 16;
 
 pub(super) struct Unroll<'t> {
     grant: Grant,
-    port: Arc<Port>,
+    mailbox: Arc<Mailbox>,
     put: Put,
     mode: MemoryMode,
     /// The payload bytes that have been granted.
@@ -64,14 +64,18 @@ impl<'t> Unroll<'t> {
         if task.is_some_and(|task| !task.is_of(engine)) {
             return Err(Error::invalid_input("the task belongs to another engine"));
         }
-        let (port, target) = engine.route_put(id, 0, &options)?;
+        let (mailbox, target) = engine.route_put(id, 0, &options)?;
         if engine.contains(id).await? {
             return Ok(None);
         }
-        let key = engine.unroll_table().open(task, mode, Charge::empty(&engine.cluster().ledger));
+        let key = engine.unroll_table().open(
+            task.map(Task::key),
+            mode,
+            Charge::empty(&engine.shared().ledger),
+        );
         Ok(Some(Self {
             grant: Grant { engine: engine.clone(), key },
-            port: port.clone(),
+            mailbox: mailbox.clone(),
             put: Put { target, options, when_present: WhenPresent::Keep },
             mode,
             granted: 0,
@@ -131,13 +135,15 @@ impl<'t> Unroll<'t> {
     /// Stores `payload`, which the reservation covers, unless the block has come to exist. The
     /// budget passes from one to the other without ever being free.
     pub async fn commit(self, payload: Payload) -> Result<bool> {
-        let Self { grant, port, put, .. } = self;
-        let empty = || Charge::empty(&grant.engine.cluster().ledger);
+        let Self { grant, mailbox, put, .. } = self;
+        let empty = || Charge::empty(&grant.engine.shared().ledger);
         let on_heap = if payload.mode() == MemoryMode::OnHeap { payload.len() } else { 0 };
         let mut charge = grant.engine.unroll_table().close(grant.key).unwrap_or_else(empty);
         charge.shrink_to((put.overhead() + on_heap) as u64);
         let contents = Box::new(Contents { payload, charge });
-        port.call(Weight::Write(0), |reply| Request::CommitContents { put, contents, reply }).await
+        mailbox
+            .call(Weight::Write(0), |reply| Request::CommitContents { put, contents, reply })
+            .await
     }
 
     async fn grow(&mut self, bytes: usize) -> Result<bool> {
@@ -160,14 +166,14 @@ impl<'t> Unroll<'t> {
     async fn reserve(&self, demand: Demand) -> Result<Option<Reservation>> {
         if demand.payload == 0 {
             // Budget that is free needs no shard.
-            let mut room = Reservation::empty(&self.grant.engine.cluster().ledger);
+            let mut room = Reservation::empty(&self.grant.engine.shared().ledger);
             if room.overhead.top_up(demand.overhead as u64) == 0 {
                 return Ok(Some(room));
             }
         }
         let need = if self.put.options.level.uses_disk() { Need::Optional } else { Need::Required };
         let room =
-            self.port.call(Weight::Write(0), |reply| Request::Reserve { demand, need, reply });
+            self.mailbox.call(Weight::Write(0), |reply| Request::Reserve { demand, need, reply });
         room.await.map_err(|error| error.during("put", self.id()))
     }
 }

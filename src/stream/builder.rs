@@ -2,7 +2,6 @@
 
 use std::fmt::{self, Debug};
 use std::num::NonZeroU64;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,14 +10,12 @@ use futures_util::future::LocalBoxFuture;
 
 use super::context::Context;
 use super::runtime::{Runtime, ShardRuntime};
+use super::settings::Settings;
 use super::store::Store;
 use super::supervisor::Post;
-use super::{Batches, MAX_PUSH_BYTES, PidRateEstimator, Receiver, ReceiverTracker, tracker};
+use super::{Batches, PidRateEstimator, Receiver, ReceiverTracker, tracker};
 use crate::engine::blocking::wait;
-use crate::limits::within;
 use crate::{Engine, Error, ErrorKind, Result};
-
-const INTERVALS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(86_400);
 
 type Supervise = Box<dyn FnOnce(Post) -> LocalBoxFuture<'static, ()> + Send>;
 
@@ -29,17 +26,12 @@ pub struct Builder {
     receivers: Vec<Supervise>,
 }
 
-#[derive(Clone, Debug)]
-pub(super) struct Settings {
-    pub batch_interval: Duration,
-    pub block_interval: Duration,
-    pub restart_delay: Duration,
-    pub max_block_bytes: usize,
-    pub max_record_bytes: Option<usize>,
-    pub max_backlog_bytes: Option<u64>,
-    pub max_rate: Option<NonZeroU64>,
-    pub estimator: Option<PidRateEstimator>,
-    pub discarded_states: Vec<String>,
+impl ReceiverTracker {
+    /// The default settings, with no receivers yet. Started like that, it delivers what earlier
+    /// streams left in the store, and ends.
+    pub fn builder() -> Builder {
+        Builder::new()
+    }
 }
 
 impl Builder {
@@ -163,18 +155,6 @@ impl Builder {
             runtime.spawn(stream % runtime.cores(), Box::new(move || supervise(post))).await?;
         }
         Ok((ReceiverTracker::new(context), batches))
-    }
-}
-
-impl Settings {
-    fn check(&self) -> Result<()> {
-        within("batch_interval", self.batch_interval, INTERVALS)?;
-        within("block_interval", self.block_interval, INTERVALS)?;
-        within("restart_delay", self.restart_delay, INTERVALS)?;
-        within("max_block_bytes", self.max_block_bytes, 1..=MAX_PUSH_BYTES)?;
-        within("max_record_bytes", self.max_record_bytes.unwrap_or(1), 1..=MAX_PUSH_BYTES)?;
-        within("max_backlog_bytes", self.max_backlog_bytes.unwrap_or(1), 1..=u64::MAX)?;
-        self.estimator.as_ref().map_or(Ok(()), PidRateEstimator::check)
     }
 }
 

@@ -1,17 +1,18 @@
 //! What all the tasks and handles of one run of the streams share.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
 use super::backlog::Backlog;
-use super::builder::Settings;
 use super::limiter::RateLimiter;
-use super::partials::Partials;
+use super::partial_usage::Partials;
 use super::runtime::Runtime;
-use super::signal::{Signal, lock};
+use super::settings::Settings;
+use super::signal::Signal;
 use super::store::{Step, Store};
 use super::{BlockInfo, InputStats};
 use crate::{Error, ErrorKind, Result};
@@ -141,7 +142,7 @@ impl Context {
     }
 
     pub fn note_store_error(&self, error: &Error) {
-        let mut errors = lock(&self.store_errors);
+        let mut errors = self.store_errors.lock();
         *errors = (errors.0 + 1, Some(error.clone()));
         if is_worth_a_warning(errors.0) {
             tracing::warn!(count = errors.0, "{error}");

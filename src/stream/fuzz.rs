@@ -3,7 +3,7 @@
 use super::Framing;
 use super::deframer::{Deframer, Frame};
 use super::tracker::fuzz as tracker;
-use crate::fuzzing::{Target, take};
+use crate::fuzzing::target::{Target, take};
 
 pub(crate) const TARGETS: &[Target] = &[
     Target { name: "framing", check: framing, seeds: framing_seeds },

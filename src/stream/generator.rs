@@ -1,19 +1,20 @@
 //! Gathering records into blocks, which then queue for the pusher.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 use std::{fmt, mem};
 
 use bytes::{Bytes, BytesMut};
 use futures_lite::future::or;
+use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use super::block::block_id;
 use super::context::Context;
 use super::framing::{PREFIX_BYTES, Run, check_push_size, encode, prefix_of};
 use super::runtime::until_next_tick;
-use super::signal::{lock, until};
+use super::signal::until;
 use super::{BlockInfo, Framing};
 use crate::limits::MAX_METADATA_BYTES;
 use crate::{BlockId, Error, ErrorKind, Result};
@@ -136,12 +137,12 @@ impl BlockGenerator {
 
     /// Where it is in its life.
     pub fn state(&self) -> GeneratorState {
-        lock(&self.0.inner).state
+        self.0.inner.lock().state
     }
 
     /// Makes it active. A generator starts only once.
     pub fn start(&self) -> Result<()> {
-        let mut inner = lock(&self.0.inner);
+        let mut inner = self.0.inner.lock();
         if inner.state != GeneratorState::Initialized {
             let message = format!("cannot start a block generator that is {:?}", inner.state);
             return Err(Error::invalid_input(message));
@@ -182,7 +183,7 @@ impl BlockGenerator {
         let (bytes, records) = encode(records)?;
         let contents = Contents::checked(Framing::LengthPrefixed, records, metadata)?;
         if records == 0 {
-            return lock(&self.0.inner).check_active();
+            return self.0.inner.lock().check_active();
         }
         self.0.admit().await?;
         self.0.append(&[&bytes], contents).await
@@ -206,7 +207,7 @@ impl BlockGenerator {
 
     /// An empty buffer to read into, for [`add_run`](Self::add_run).
     pub(super) fn spare_buffer(&self) -> BytesMut {
-        let mut buffer = lock(&self.0.inner).spares.pop().unwrap_or_default();
+        let mut buffer = self.0.inner.lock().spares.pop().unwrap_or_default();
         buffer.reserve(FIRST_CAPACITY);
         buffer
     }
@@ -222,7 +223,7 @@ impl BlockGenerator {
         check_push_size(data.len())?;
         let (generator, contents) = (&self.0, Contents::checked(framing, records, metadata)?);
         if records == 0 {
-            return lock(&generator.inner).check_active();
+            return generator.inner.lock().check_active();
         }
         generator.admit().await?;
         let (reported, answer) = oneshot::channel();
@@ -258,7 +259,7 @@ impl Generator {
     }
 
     pub fn recycle(&self, data: Bytes) {
-        let mut inner = lock(&self.inner);
+        let mut inner = self.inner.lock();
         if data.len() <= self.context.settings.max_block_bytes
             && let Ok(mut buffer) = data.try_into_mut()
         {
@@ -268,7 +269,7 @@ impl Generator {
     }
 
     pub fn begin_stop(&self) {
-        let mut inner = lock(&self.inner);
+        let mut inner = self.inner.lock();
         if !inner.has_stopped_adding() {
             inner.state = GeneratorState::Stopping;
             self.cut(&mut inner);
@@ -278,7 +279,7 @@ impl Generator {
 
     /// The pusher has ended. Records that are still here are lost, and `stop` says why.
     pub fn close(&self, failure: Option<Error>) {
-        let mut inner = lock(&self.inner);
+        let mut inner = self.inner.lock();
         let failure = inner.failure.take().or(failure);
         *inner = Inner { state: GeneratorState::Stopped, failure, ..Inner::default() };
         self.changed.notify_waiters();
@@ -376,7 +377,7 @@ impl Generator {
     }
 
     async fn when<T>(&self, mut check: impl FnMut(&mut Inner) -> Option<T>) -> T {
-        until(&self.changed, || check(&mut lock(&self.inner))).await
+        until(&self.changed, || check(&mut self.inner.lock())).await
     }
 }
 

@@ -1,13 +1,13 @@
 //! One input stream's limit on records per second: a token bucket.
 
 use std::num::NonZeroU64;
-use std::sync::Mutex;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::runtime::Runtime;
-use super::signal::{lock, until};
+use super::signal::until;
 
 const REFILL_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -53,7 +53,7 @@ impl Bucket {
 
 impl RateLimiter {
     pub fn rate(&self) -> Option<f64> {
-        lock(&self.bucket).rate()
+        self.bucket.lock().rate()
     }
 
     pub fn set_max_rate(&self, rate: Option<NonZeroU64>) {
@@ -72,7 +72,7 @@ impl RateLimiter {
     /// Waits until a record may pass, and returns how many may.
     pub async fn allowance(&self) -> u64 {
         until(&self.refilled, || {
-            let bucket = lock(&self.bucket);
+            let bucket = self.bucket.lock();
             match bucket.rate() {
                 None => Some(u64::MAX),
                 Some(_) => (bucket.tokens >= 1.0).then_some(bucket.tokens as u64),
@@ -82,7 +82,7 @@ impl RateLimiter {
     }
 
     pub fn spend(&self, records: u64) {
-        let mut bucket = lock(&self.bucket);
+        let mut bucket = self.bucket.lock();
         if bucket.rate().is_some() {
             bucket.tokens -= records as f64;
             if !bucket.is_refilling {
@@ -103,14 +103,14 @@ impl RateLimiter {
     }
 
     fn fill_since(&self, last: &mut Duration, now: Duration) -> bool {
-        let mut bucket = lock(&self.bucket);
+        let mut bucket = self.bucket.lock();
         bucket.is_refilling = bucket.fill(now - std::mem::replace(last, now));
         self.refilled.notify_waiters();
         bucket.is_refilling
     }
 
     fn adjust(&self, change: impl FnOnce(&mut Bucket)) {
-        let mut bucket = lock(&self.bucket);
+        let mut bucket = self.bucket.lock();
         change(&mut bucket);
         bucket.fill(Duration::ZERO);
         self.refilled.notify_waiters();

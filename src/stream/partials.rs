@@ -4,40 +4,23 @@
 //! record keeps nobody waiting. If the disk refuses it, one record at a time may pass the bound,
 //! so one can always finish.
 
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use tokio::sync::Notify;
 
 use super::block::block_id;
 use super::context::Context;
-use super::signal::{lock, until};
+use super::partial_usage::{MEMORY_BYTES, Partials, Usage};
+use super::signal::until;
 use super::tracker::label_of;
 use super::{BlockInfo, Framing};
 use crate::{Result, StorageLevel};
-
-const MEMORY_BYTES: usize = 32 << 20;
 
 /// An unfinished record of up to this size is not counted, so a short one never waits.
 const FREE_BYTES: usize = 4 << 10;
 
 /// The part of a disk quota that unfinished records may take. Finished ones need the rest.
 const QUOTA_FRACTION: u64 = 8;
-
-#[derive(Default)]
-pub(super) struct Partials {
-    usage: Mutex<Usage>,
-    freed: Notify,
-}
-
-#[derive(Default)]
-struct Usage {
-    in_memory: usize,
-    on_disk: u64,
-    /// Whether some connection has the right to pass the bound.
-    is_overdrawn: bool,
-}
 
 /// What one connection's unfinished record takes.
 pub(super) struct Share<'a> {
@@ -48,12 +31,6 @@ pub(super) struct Share<'a> {
     /// Blocks of no records, which the next start sweeps if they are left behind.
     pieces: Vec<BlockInfo>,
     may_overdraw: bool,
-}
-
-impl Partials {
-    pub fn is_over_bound(&self) -> bool {
-        lock(&self.usage).in_memory > MEMORY_BYTES
-    }
 }
 
 impl<'a> Share<'a> {
@@ -77,7 +54,7 @@ impl<'a> Share<'a> {
     pub async fn room(&mut self) {
         let Partials { usage, freed } = &self.context.partials;
         if self.needs_room() {
-            let check = || match &mut *lock(usage) {
+            let check = || match &mut *usage.lock() {
                 Usage { in_memory: ..=MEMORY_BYTES, .. } => Some(false),
                 Usage { is_overdrawn: true, .. } => None,
                 Usage { is_overdrawn, .. } => {
@@ -105,7 +82,7 @@ impl<'a> Share<'a> {
             // A failure is counted, and costs only space until the next start.
             let _ = context.retry(|| context.store.remove_block(&piece.id)).await;
         }
-        lock(&context.partials.usage).on_disk -= std::mem::take(&mut self.on_disk);
+        context.partials.usage.lock().on_disk -= std::mem::take(&mut self.on_disk);
     }
 
     fn needs_room(&self) -> bool {
@@ -115,7 +92,7 @@ impl<'a> Share<'a> {
     async fn store(&mut self, bytes: &[u8]) -> bool {
         let (context, stream, size) = (self.context, self.stream, bytes.len() as u64);
         {
-            let mut usage = lock(&context.partials.usage);
+            let mut usage = context.partials.usage.lock();
             if usage.on_disk + size > context.store.disk_quota() / QUOTA_FRACTION {
                 return false;
             }
@@ -128,7 +105,7 @@ impl<'a> Share<'a> {
         let put = context.store.put_block(&piece.id, data, label, StorageLevel::DiskOnly);
         if let Err(error) = put.await {
             context.note_store_error(&error);
-            lock(&context.partials.usage).on_disk -= size;
+            context.partials.usage.lock().on_disk -= size;
             self.on_disk -= size;
             return false;
         }
@@ -142,7 +119,7 @@ impl<'a> Share<'a> {
             return;
         }
         let Partials { usage, freed } = &self.context.partials;
-        let mut usage = lock(usage);
+        let mut usage = usage.lock();
         usage.in_memory = usage.in_memory - before + len;
         if len < before {
             usage.is_overdrawn &= !std::mem::take(&mut self.may_overdraw);
@@ -154,6 +131,6 @@ impl<'a> Share<'a> {
 impl Drop for Share<'_> {
     fn drop(&mut self) {
         self.set_in_memory(0);
-        lock(&self.context.partials.usage).on_disk -= self.on_disk;
+        self.context.partials.usage.lock().on_disk -= self.on_disk;
     }
 }

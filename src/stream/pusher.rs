@@ -10,7 +10,7 @@ use futures_util::{StreamExt, TryFutureExt, TryStreamExt, future, stream};
 use tokio::sync::Notify;
 
 use super::generator::{CutBlock, Generator};
-use super::signal::{Signal, lock, until};
+use super::signal::{Signal, until};
 use super::tracker::{Reporter, label_of};
 use super::{BlockGenerator, BlockInfo};
 use crate::{Error, ErrorKind, Result, StorageLevel};
@@ -164,7 +164,7 @@ async fn store(
 }
 
 fn count(generator: &Generator, block: &BlockInfo) {
-    let mut stats = lock(&generator.context.input(block.stream).stats);
+    let mut stats = generator.context.input(block.stream).stats.lock();
     stats.blocks += 1;
     stats.records += block.records;
     stats.bytes += block.size;

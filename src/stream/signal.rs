@@ -1,7 +1,6 @@
 //! Waiting for shared state to change, on any thread and without a runtime.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::Notify;
 
@@ -37,9 +36,4 @@ pub(super) async fn until<T>(changed: &Notify, mut check: impl FnMut() -> Option
         }
         notified.await;
     }
-}
-
-/// Only a caller's listener can panic under these locks, and it is called with the state whole.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

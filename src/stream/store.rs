@@ -96,12 +96,12 @@ impl Store for Engine {
     }
 
     fn disk_quota(&self) -> u64 {
-        self.cluster().settings().disk.quota.unwrap_or(u64::MAX)
+        self.shared().settings().disk.quota.unwrap_or(u64::MAX)
     }
 
     fn largest_block(&self) -> u64 {
         // A packed block needs its size once more, in the reserve for compacting its segment.
-        let (quota, packed) = (self.disk_quota(), self.cluster().settings().disk.pack_below);
+        let (quota, packed) = (self.disk_quota(), self.shared().settings().disk.pack_below);
         let on_disk = (quota / 4).max((quota / 4 * 3).saturating_sub(packed));
         on_disk.max(if self.sync_mode().is_none() { self.memory_budget() / 2 } else { 0 })
     }

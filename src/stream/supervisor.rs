@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use super::context::{Context, Unfinished, is_worth_a_warning};
 use super::framing::encode;
 use super::pusher::Pusher;
-use super::signal::{Signal, lock};
+use super::signal::Signal;
 use super::tracker::Reporter;
 use super::{BlockGenerator, BlockGeneratorListener, Exit, Framing, InputStats, Receiver};
 use crate::{BoxError, Error, ErrorKind, Result};
@@ -80,7 +80,7 @@ impl ReceiverSupervisor {
     /// The metadata of this stream's last reported block that had any, such as the offset to resume
     /// from. A persistent store keeps it across restarts, also once that block is acknowledged.
     pub fn last_metadata(&self) -> Option<Bytes> {
-        lock(&self.context.input(self.stream).last_metadata).clone()
+        self.context.input(self.stream).last_metadata.lock().clone()
     }
 
     /// A further generator for this stream, to be [started](BlockGenerator::start). It is stopped
@@ -98,7 +98,7 @@ impl ReceiverSupervisor {
     }
 
     pub(super) fn count<T>(&self, change: impl FnOnce(&mut InputStats) -> T) -> T {
-        change(&mut lock(&self.context.input(self.stream).stats))
+        change(&mut self.context.input(self.stream).stats.lock())
     }
 
     /// Counts a fault of the source's, and warns of it.

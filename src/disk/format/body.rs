@@ -5,7 +5,6 @@ use std::ops::Range;
 
 use bytes::Buf;
 
-use super::record::Put;
 use super::{Seed, crc32c, extend_crc32c};
 use crate::arena::copy_uncached;
 
@@ -31,6 +30,25 @@ pub(in crate::disk) struct Layout {
 }
 
 impl Layout {
+    /// Whether all of `body` passes these checksums. Only a blob's table has a checksum of its own.
+    pub(super) fn is_whole(
+        self,
+        body: &[u8],
+        head_sum: u32,
+        table_sum: Option<u32>,
+        seed: Seed,
+    ) -> bool {
+        let table = &body[self.table()];
+        head_checksum(&body[self.head()], seed) == head_sum
+            && match table_sum {
+                Some(sum) => seed.checksum(TABLE_POSITION, table) == sum,
+                None => {
+                    !self.has_table()
+                        || first_bad_chunk(&body[..self.size as usize], table, 0, seed).is_none()
+                }
+            }
+    }
+
     /// A packed block of one chunk has no table, which lets a 4 KiB block be one 4 KiB read.
     pub fn has_table(self) -> bool {
         !self.packed || self.size > CHUNK as u64
@@ -156,20 +174,6 @@ pub(in crate::disk) fn first_bad_chunk(
         .zip(data.chunks(CHUNK))
         .find(|&(index, chunk)| !matches(index, chunk))
         .map(|(index, _)| index)
-}
-
-/// Whether all of a body was written.
-pub(in crate::disk) fn is_whole(body: &[u8], put: &Put, seed: Seed) -> bool {
-    let layout = put.layout();
-    let table = &body[layout.table()];
-    head_checksum(&body[layout.head()], seed) == put.checksum
-        && match put.file {
-            Some(file) => seed.checksum(TABLE_POSITION, table) == file.table_checksum,
-            None => {
-                !layout.has_table()
-                    || first_bad_chunk(&body[..put.size as usize], table, 0, seed).is_none()
-            }
-        }
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use super::Serial;
 pub(in crate::disk) const MANIFESTS: [&str; 2] = ["manifest.0", "manifest.1"];
 pub(in crate::disk) const RESERVE: &str = "reserve";
 pub(in crate::disk) const SEGMENTS: &str = "segments";
-pub(in crate::disk) const CENSUS: &str = "census";
+pub(in crate::disk) const INVENTORY: &str = "census";
 
 /// A segment's name says which ids it can hold: those that `shard` owned under that layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,9 +39,9 @@ impl fmt::Display for SegmentName {
     }
 }
 
-/// What an entry in the census says of its segment.
+/// What an entry in the inventory says of its segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::disk) enum Standing {
+pub(in crate::disk) enum MarkerState {
     /// It exists, and has been given its space.
     Open,
     /// It ends with its index.
@@ -50,16 +50,16 @@ pub(in crate::disk) enum Standing {
     Lost,
 }
 
-impl Standing {
+impl MarkerState {
     pub fn entry(self, segment: SegmentName) -> String {
         format!("{segment}.{}", self.suffix())
     }
 
     pub fn parse_entry(entry: &str) -> Option<(SegmentName, Self)> {
         let (segment, suffix) = entry.rsplit_once('.')?;
-        let standing =
+        let marker_state =
             [Self::Open, Self::Sealed, Self::Lost].into_iter().find(|it| it.suffix() == suffix)?;
-        Some((SegmentName::parse(segment)?, standing))
+        Some((SegmentName::parse(segment)?, marker_state))
     }
 
     fn suffix(self) -> &'static str {
@@ -95,12 +95,12 @@ pub(in crate::disk) fn parse_journal(name: &str) -> Option<usize> {
     name.strip_prefix("journal.")?.parse().ok().filter(|&shard| journal(shard) == name)
 }
 
-pub(in crate::disk) fn own_file(serial: Serial) -> String {
+pub(in crate::disk) fn blob_file(serial: Serial) -> String {
     format!("{serial}.blk")
 }
 
-pub(in crate::disk) fn parse_own_file(name: &str) -> Option<Serial> {
-    parse_serial(name.strip_suffix(".blk")?).filter(|&serial| own_file(serial) == name)
+pub(in crate::disk) fn parse_blob_file(name: &str) -> Option<Serial> {
+    parse_serial(name.strip_suffix(".blk")?).filter(|&serial| blob_file(serial) == name)
 }
 
 /// Whether a block's id can be its file's name: one path component, and none of ours.
@@ -110,7 +110,7 @@ pub(crate) fn is_safe_file_name(id: &str) -> bool {
         && !id.contains(['/', '\0'])
         && id != "."
         && id != ".."
-        && parse_own_file(id).is_none()
+        && parse_blob_file(id).is_none()
 }
 
 fn parse_serial(text: &str) -> Option<Serial> {
@@ -134,8 +134,8 @@ mod tests {
             Some(SegmentName { serial, slots: 64, shard: 1, shards: 2 })
         );
         assert_eq!(SegmentName::parse("3-ff-64-1of2.seg"), None);
-        assert_eq!(parse_own_file("00000003-00000000000000ff.blk"), Some(serial));
-        for unsafe_name in ["..", ".", "a/b", "a\0", &"x".repeat(256), &own_file(serial)] {
+        assert_eq!(parse_blob_file("00000003-00000000000000ff.blk"), Some(serial));
+        for unsafe_name in ["..", ".", "a/b", "a\0", &"x".repeat(256), &blob_file(serial)] {
             assert!(!is_safe_file_name(unsafe_name), "{unsafe_name:?}");
         }
     }

@@ -2,8 +2,8 @@
 
 use bytes::{Buf, BufMut};
 
-use super::Serial;
 use super::body::{Layout, SHAPE_PREFIX_LEN};
+use super::{Seed, Serial};
 use crate::arena::PAGE;
 use crate::limits::{MAX_BLOCK_BYTES, MAX_ID_BYTES, MAX_METADATA_BYTES, MAX_SHAPE_BYTES};
 use crate::{BlockKind, StorageLevel};
@@ -11,10 +11,10 @@ use crate::{BlockKind, StorageLevel};
 const PUT: u8 = 1;
 const INTERNAL: u8 = 1 << 1;
 const CACHEABLE: u8 = 1 << 2;
-const OWN_FILE: u8 = 1 << 3;
+const BLOB: u8 = 1 << 3;
 const EXPIRES: u8 = 1 << 4;
 const EXTENDED: u8 = 1 << 5;
-const KNOWN_FLAGS: u8 = PUT | INTERNAL | CACHEABLE | OWN_FILE | EXPIRES | EXTENDED;
+const KNOWN_FLAGS: u8 = PUT | INTERNAL | CACHEABLE | BLOB | EXPIRES | EXTENDED;
 
 const PROTECTED: u8 = 1;
 const SHAPED: u8 = 1 << 1;
@@ -25,7 +25,7 @@ const KNOWN_EXTENSIONS: u8 = PROTECTED | SHAPED;
 const COMMON_LEN: usize = 1 + 2 + Serial::LEN;
 /// The body's offset, the size, the metadata's length and the checksum.
 const PUT_LEN: usize = 4 + 8 + 2 + 4;
-const OWN_FILE_LEN: usize = Serial::LEN + 4;
+const BLOB_LEN: usize = Serial::LEN + 4;
 const EXPIRY_LEN: usize = 8;
 
 /// The highest `pack_below`. A read takes a buffer for a packed body before it can check anything.
@@ -81,6 +81,26 @@ impl Extension {
     }
 }
 
+impl<'a> Record<'a> {
+    /// The tombstone that ends this version of a user's block, and no later one.
+    pub fn tombstone(id: &'a str, version: Serial) -> Self {
+        Self { id, namespace: Namespace::User, version, put: None }
+    }
+
+    /// Whether it is a user's put that a cache may evict.
+    pub fn is_evictable(&self) -> bool {
+        self.namespace == Namespace::User
+            && self.put.is_some_and(|put| !is_protected(self.id, put.extension))
+    }
+}
+
+impl Put {
+    /// Whether all of `body` passes the checksums in this header.
+    pub fn matches(&self, body: &[u8], seed: Seed) -> bool {
+        self.layout().is_whole(body, self.checksum, self.file.map(|file| file.table_checksum), seed)
+    }
+}
+
 /// A put without an extension is protected by its name.
 pub(in crate::disk) fn is_protected(id: &str, extension: Option<Extension>) -> bool {
     use BlockKind::{Shuffle, ShuffleData, ShuffleIndex, Stream, TempLocal, TempShuffle};
@@ -118,7 +138,7 @@ impl Put {
 
 /// The room that a put takes in a densely written segment.
 pub(in crate::disk) fn footprint(id: &str, layout: Layout, expires: bool, extended: bool) -> u64 {
-    let optional = usize::from(!layout.packed) * OWN_FILE_LEN
+    let optional = usize::from(!layout.packed) * BLOB_LEN
         + usize::from(expires) * EXPIRY_LEN
         + usize::from(extended);
     let header = COMMON_LEN + PUT_LEN + optional + id.len();
@@ -130,7 +150,7 @@ impl<'a> Record<'a> {
     pub fn encoded_len(&self) -> usize {
         let put_len = |put: Put| {
             PUT_LEN
-                + put.file.map_or(0, |_| OWN_FILE_LEN)
+                + put.file.map_or(0, |_| BLOB_LEN)
                 + put.expires_at.map_or(0, |_| EXPIRY_LEN)
                 + usize::from(put.extension.is_some())
         };
@@ -154,7 +174,7 @@ impl<'a> Record<'a> {
         let flag = |flag: u8, set: bool| if set { flag } else { 0 };
         let put_flags = |put: Put| {
             PUT | flag(CACHEABLE, put.level.uses_memory())
-                | flag(OWN_FILE, put.file.is_some())
+                | flag(BLOB, put.file.is_some())
                 | flag(EXPIRES, put.expires_at.is_some())
                 | flag(EXTENDED, put.extension.is_some())
         };
@@ -220,7 +240,7 @@ fn decode_put(flags: u8, input: &mut &[u8]) -> Option<Put> {
         expires_at: None,
         extension: None,
     };
-    if flags & OWN_FILE != 0 {
+    if flags & BLOB != 0 {
         put.file = Some(FileRef {
             name: Serial::decode(input)?,
             table_checksum: input.try_get_u32_le().ok()?,

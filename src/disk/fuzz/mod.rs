@@ -7,14 +7,14 @@ use bytes::BufMut;
 use super::format::body::{self, CHUNK, Layout};
 use super::format::journal;
 use super::format::manifest::{Manifest, Member};
-use super::format::names::{self, SegmentName, Standing};
+use super::format::names::{self, MarkerState, SegmentName};
 use super::format::page::{CAPACITY, Catalog, Head, Kind};
 use super::format::record::{Extension, FileRef, Namespace, Put, Record};
 use super::format::{Seed, Serial};
-use super::index::Location;
-use super::key::Key;
+use super::index::key::Key;
+use super::index::table::Location;
 use crate::arena::PAGE;
-use crate::fuzzing::{Target, take, take_counted};
+use crate::fuzzing::target::{Target, take, take_counted};
 use crate::limits::{MAX_BLOCK_BYTES, MAX_ID_BYTES, MAX_METADATA_BYTES};
 use crate::{BlockId, BlockKind, StorageLevel};
 
@@ -136,8 +136,8 @@ fn body(mut input: &[u8]) {
         let (checksum, table_checksum) = layout.write_filed(&mut bytes, &crcs, metadata, SEED);
         Put { file: Some(FileRef { name: SERIAL, table_checksum }), ..sample_put(layout, checksum) }
     };
-    assert!(body::is_whole(&bytes, &put, SEED));
-    assert!(!body::is_whole(&bytes, &put, Seed { store: 8, ..SEED }));
+    assert!(put.matches(&bytes, SEED));
+    assert!(!put.matches(&bytes, Seed { store: 8, ..SEED }));
     assert_eq!(&bytes[layout.metadata()], metadata);
     if layout.has_table() && size > 0 {
         let (table, mut damaged) = (&bytes[layout.table()], data.to_vec());
@@ -147,7 +147,7 @@ fn body(mut input: &[u8]) {
     }
     if let Some(at) = at.checked_rem(bytes.len()) {
         bytes[at] ^= change.max(1);
-        assert!(!body::is_whole(&bytes, &put, SEED), "byte {at} of {layout:?}");
+        assert!(!put.matches(&bytes, SEED), "byte {at} of {layout:?}");
     }
 }
 
@@ -191,11 +191,11 @@ fn file_names(input: &[u8]) {
     if let Some(segment) = SegmentName::parse(name) {
         assert!(segment.to_string() == name && segment.shard < segment.shards);
     }
-    if let Some((segment, standing)) = Standing::parse_entry(name) {
-        assert_eq!(standing.entry(segment), name);
+    if let Some((segment, marker_state)) = MarkerState::parse_entry(name) {
+        assert_eq!(marker_state.entry(segment), name);
     }
-    if let Some(serial) = names::parse_own_file(name) {
-        assert!(names::own_file(serial) == name && !names::is_safe_file_name(name));
+    if let Some(serial) = names::parse_blob_file(name) {
+        assert!(names::blob_file(serial) == name && !names::is_safe_file_name(name));
     }
     if !name.is_empty() && names::is_safe_file_name(name) {
         let path = std::path::Path::new("/slot").join(name);
@@ -208,7 +208,7 @@ fn file_names(input: &[u8]) {
 
 fn file_name_seeds() -> Vec<Vec<u8>> {
     let segment = SegmentName { serial: SERIAL, slots: 64, shard: 1, shards: 2 };
-    let names = [segment.to_string(), Standing::Sealed.entry(segment), names::own_file(SERIAL)];
+    let names = [segment.to_string(), MarkerState::Sealed.entry(segment), names::blob_file(SERIAL)];
     names.map(String::into_bytes).into()
 }
 

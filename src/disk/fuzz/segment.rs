@@ -7,10 +7,10 @@
 use std::path::Path;
 
 use super::*;
-use crate::disk::format::names::{CENSUS, MANIFESTS, SEGMENTS};
+use crate::disk::format::names::{INVENTORY, MANIFESTS, SEGMENTS};
 use crate::disk::format::page::HEAD_LEN;
-use crate::engine::simulation::process::Process;
 use crate::io::sim::Machine;
+use crate::simulation::process::Process;
 use crate::{Config, ErrorKind, SyncMode};
 
 const ROOT: &str = "/store";
@@ -32,10 +32,11 @@ const FILLER: u8 = b'#';
 /// compaction and with another number of shards.
 pub(super) fn check(mut input: &[u8]) {
     let (machine, [options]) = (Machine::new(0), take(&mut input));
-    let standing = [None, Some(Standing::Open), Some(Standing::Sealed)][usize::from(options % 3)];
+    let marker_state =
+        [None, Some(MarkerState::Open), Some(MarkerState::Sealed)][usize::from(options % 3)];
     let mut segment = pages(input);
     segment.truncate(segment.len().saturating_sub(usize::from(options & 0x80)));
-    write_store(&machine, &segment, standing);
+    write_store(&machine, &segment, marker_state);
 
     let shards = 1 + usize::from(options >> 6 & 1);
     let Some(first) = contents(&machine, shards) else { return };
@@ -60,14 +61,14 @@ fn pages(mut input: &[u8]) -> Vec<u8> {
     segment
 }
 
-fn write_store(machine: &Machine, segment: &[u8], standing: Option<Standing>) {
+fn write_store(machine: &Machine, segment: &[u8], marker_state: Option<MarkerState>) {
     let (root, name) =
         (Path::new(ROOT), SegmentName { serial: SERIAL, slots: 2, shard: 0, shards: 1 });
-    [SEGMENTS, CENSUS].iter().for_each(|folder| machine.mount(&root.join(folder)));
+    [SEGMENTS, INVENTORY].iter().for_each(|folder| machine.mount(&root.join(folder)));
     MANIFESTS.iter().for_each(|it| machine.overwrite(&root.join(it), &sample_manifest().encode()));
     machine.overwrite(&root.join(SEGMENTS).join(name.to_string()), segment);
-    if let Some(standing) = standing {
-        machine.overwrite(&root.join(CENSUS).join(standing.entry(name)), &[]);
+    if let Some(marker_state) = marker_state {
+        machine.overwrite(&root.join(INVENTORY).join(marker_state.entry(name)), &[]);
     }
 }
 
@@ -101,7 +102,7 @@ fn unless_corrupt<T>(outcome: crate::Result<T>) -> Option<T> {
     outcome.inspect_err(|error| assert_eq!(error.kind(), ErrorKind::Corrupt, "{error}")).ok()
 }
 
-/// A frame with a put, a put that is then removed, and one whose own file is missing.
+/// A frame with a put, a put that is then removed, and one whose blob file is missing.
 pub(super) fn seeds() -> Vec<Vec<u8>> {
     let mut records = Vec::new();
     for (counter, id) in (1..).zip(["a", "b", "b", "c"]) {

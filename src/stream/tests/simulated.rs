@@ -11,10 +11,10 @@ use futures_lite::future::or;
 
 use super::crashes::Seen;
 use super::world::{World, ms};
-use crate::engine::simulation::process::Process;
-use crate::engine::simulation::setting;
 use crate::io::Clock;
 use crate::io::sim::{Crash, Fault, Machine};
+use crate::simulation::process::Process;
+use crate::simulation::setting;
 use crate::{Config, Error, SyncMode};
 
 /// One process's life, which ends after `steps` of I/O. Returns whether the log was finished first.

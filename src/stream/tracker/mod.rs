@@ -16,8 +16,7 @@ pub(super) use self::outbox::{Allocation, Outbox};
 pub(super) use self::state::label_of;
 pub(super) use self::task::{Ack, Reporter, start};
 use super::context::{Context, Input};
-use super::signal::lock;
-use super::{Builder, InputStats, StreamStats};
+use super::{InputStats, StreamStats};
 use crate::{Error, Result};
 
 /// A handle to an engine's running streams. Clones are cheap, and dropping them stops nothing.
@@ -47,12 +46,6 @@ use crate::{Error, Result};
 pub struct ReceiverTracker(Arc<Context>);
 
 impl ReceiverTracker {
-    /// The default settings, with no receivers yet. Started like that, it delivers what earlier
-    /// streams left in the store, and ends.
-    pub fn builder() -> Builder {
-        Builder::new()
-    }
-
     pub(super) fn new(context: Arc<Context>) -> Self {
         Self(context)
     }
@@ -86,10 +79,10 @@ impl ReceiverTracker {
 
     /// The backlog, and each input stream's counters.
     pub fn stats(&self) -> StreamStats {
-        let (store_errors, last_store_error) = lock(&self.0.store_errors).clone();
+        let (store_errors, last_store_error) = self.0.store_errors.lock().clone();
         let of = |input: &Input| InputStats {
             rate_limit: input.limiter.rate(),
-            ..lock(&input.stats).clone()
+            ..input.stats.lock().clone()
         };
         StreamStats {
             backlog_bytes: self.0.backlog.bytes(),

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::task::AtomicWaker;
+use parking_lot::Mutex;
 
 use crate::stream::BlockInfo;
-use crate::stream::signal::lock;
 
 /// The blocks of one batch.
 pub(in crate::stream) struct Allocation {
@@ -60,25 +60,25 @@ struct Waiting {
 impl Outbox {
     /// Adds a new batch, or one that came back unacknowledged.
     pub fn offer(&self, allocation: Arc<Allocation>) {
-        lock(&self.waiting).by_time.insert(allocation.time_ms, allocation);
+        self.waiting.lock().by_time.insert(allocation.time_ms, allocation);
         self.consumer.wake();
     }
 
     /// The tracker has ended, so no batch could be acknowledged any more.
     pub fn close(&self) {
-        lock(&self.waiting).is_closed = true;
+        self.waiting.lock().is_closed = true;
         self.consumer.wake();
     }
 
     /// Whether to end once no batch waits, though the consumer still holds some.
     pub fn end_when_empty(&self, ends: bool) {
-        lock(&self.waiting).ends_when_empty = ends;
+        self.waiting.lock().ends_when_empty = ends;
         self.consumer.wake();
     }
 
     pub fn poll_take(&self, cx: &Context<'_>) -> Poll<Option<Arc<Allocation>>> {
         self.consumer.register(cx.waker());
-        let mut waiting = lock(&self.waiting);
+        let mut waiting = self.waiting.lock();
         if waiting.is_closed || (waiting.ends_when_empty && waiting.by_time.is_empty()) {
             return Poll::Ready(None);
         }

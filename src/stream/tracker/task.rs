@@ -20,7 +20,7 @@ use super::recovery::{Recovered, recover};
 use crate::Result;
 use crate::stream::context::{Context, Unfinished};
 use crate::stream::runtime::until_next_tick;
-use crate::stream::signal::{Signal, lock};
+use crate::stream::signal::Signal;
 use crate::stream::{Batches, BlockInfo, PidRateEstimator};
 
 /// The most blocks in one stored report, which keeps it small.
@@ -89,7 +89,7 @@ pub(in crate::stream) async fn start(
     let recovered = recover(context).await?;
     context.next_block.store(recovered.head.next_block, Relaxed);
     for (stream, input) in (0..).zip(&context.inputs) {
-        *lock(&input.last_metadata) = recovered.head.metadata.get(&stream).cloned();
+        *input.last_metadata.lock() = recovered.head.metadata.get(&stream).cloned();
     }
     let blocks = recovered.batches.iter().flat_map(|it| &it.blocks).chain(&recovered.unbatched);
     context.reported.store(blocks.clone().count() as u64, Relaxed);
@@ -186,7 +186,7 @@ impl Tracker<'_> {
             return false;
         }
         for block in blocks.iter().filter(|block| block.metadata.is_some()) {
-            *lock(&self.context.input(block.stream).last_metadata) = block.metadata.clone();
+            *self.context.input(block.stream).last_metadata.lock() = block.metadata.clone();
         }
         self.context.reported.fetch_add(blocks.len() as u64, Relaxed);
         unbatched.extend(blocks);

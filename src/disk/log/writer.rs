@@ -1,0 +1,557 @@
+//! One shard's log in one directory: write-behind, group commit, and starting and sealing segments.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Poll, Waker, ready};
+
+use futures_util::FutureExt;
+use tokio::sync::{Mutex, MutexGuard, Notify};
+
+use super::batch::{Appender, Lack, Pages, page_at, segment_len_for};
+use crate::disk::context::Context;
+use crate::disk::dirs::inventory::Marker;
+use crate::disk::format::Serial;
+use crate::disk::format::names::{MarkerState, SegmentName};
+use crate::disk::format::record::Record;
+use crate::disk::segment::{Phase, Segment, SegmentFile};
+use crate::disk::settings::Durability;
+use crate::disk::space::reserve::Priority;
+use crate::io::{File, OpenMode, Written};
+use crate::stats::DiskUsage;
+use crate::{Error, Result};
+
+/// A shard's log writers share one pool of buffers, so only a shard with one directory gets the
+/// larger sizes.
+const ALONE: Pacing = Pacing { batch_bytes: 2080 << 10, write_behind_bytes: 8 << 20 };
+const ONE_OF_SEVERAL: Pacing = Pacing { batch_bytes: 1040 << 10, write_behind_bytes: 6 << 20 };
+/// Segments start this small, so that a small store takes little space, and grow quickly, because
+/// appends wait for each new one.
+const FIRST_SEGMENT_BYTES: u64 = 1 << 20;
+const SEGMENT_GROWTH: u64 = 8;
+/// Appends wait while this many segments are being sealed, each with a descriptor.
+const MAX_SEALING: usize = 2;
+
+/// How a log writer buffers its writes.
+#[derive(Clone, Copy)]
+struct Pacing {
+    /// One write to the device. It has room for whole blocks of 1 MiB, with their headers.
+    batch_bytes: usize,
+    /// Appends wait while this much is on its way to the device.
+    write_behind_bytes: usize,
+}
+
+pub(in crate::disk) struct LogWriter {
+    ctx: Rc<Context>,
+    dir: usize,
+    pacing: Pacing,
+    state: RefCell<State>,
+    /// Held by the append that is getting a new batch or segment.
+    append_lock: Mutex<()>,
+    /// Held by the task that is syncing for everyone.
+    sync_lock: Mutex<()>,
+    /// A write has completed, or a seal has ended.
+    progress: Notify,
+    seal_wanted: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    appender: Option<Appender>,
+    /// The open segment's serial and its marker file.
+    open_marker: Option<(Serial, File)>,
+    /// The priority with which the open segment took space from the reserve, until the reserve is
+    /// refilled.
+    borrowed: Option<Priority>,
+    /// Writes that have started, in order, and the task that waits for the first.
+    in_flight: VecDeque<(Extent, Written)>,
+    completion_waker: Option<Waker>,
+    held_bytes: usize,
+    /// Writes that failed. Their blocks were acknowledged, so they are still read from here. Unless the
+    /// directory has failed, the next commit tries them again.
+    failed_writes: Vec<Extent>,
+    /// Three counts of writes: those started, those completed in order, and those that are durable.
+    started: u64,
+    completed: u64,
+    synced: u64,
+    /// The value of `started` after the last write of zeros. No other write may start until that
+    /// one completes.
+    zeroing: u64,
+    /// The segments with completed writes that are not yet durable, and where those writes end.
+    unsynced: Vec<Tail>,
+    /// Segments whose index has been sent.
+    sealing: VecDeque<Tail>,
+    /// The segments whose seal failed for a cause that may pass.
+    unsealed: Vec<(Tail, Error)>,
+}
+
+struct Extent {
+    tail: Tail,
+    pages: Pages,
+}
+
+#[derive(Clone)]
+struct Tail {
+    segment: Rc<Segment>,
+    file: File,
+    end: u64,
+}
+
+impl LogWriter {
+    pub fn new(ctx: Rc<Context>, dir: usize) -> Self {
+        let is_alone = ctx.settings.placement.has_one_dir_per_shard();
+        Self {
+            ctx,
+            dir,
+            pacing: if is_alone { ALONE } else { ONE_OF_SEVERAL },
+            state: RefCell::default(),
+            append_lock: Mutex::new(()),
+            sync_lock: Mutex::new(()),
+            progress: Notify::new(),
+            seal_wanted: Notify::new(),
+        }
+    }
+
+    /// Whether `record` can be pushed at once, whatever its priority.
+    pub fn has_capacity(&self, record: &Record<'_>) -> bool {
+        let state = self.state.borrow();
+        state.borrowed.is_none()
+            && state.failed_writes.is_empty()
+            && self.ctx.dirs.failure(self.dir).is_none()
+            && state.appender.as_ref().is_some_and(|open| open.lack(record) == Lack::Nothing)
+    }
+
+    /// Waits until `record` can be [pushed](Self::push), which must then happen without an await.
+    pub async fn make_capacity(&self, record: &Record<'_>, priority: Priority) -> Result<()> {
+        let mut lock = None;
+        loop {
+            self.ctx.dirs.check_writable(self.dir)?;
+            if !self.state.borrow().failed_writes.is_empty() {
+                lock = None;
+                Box::pin(self.commit()).await?;
+                continue;
+            }
+            let (lack, held_bytes, sealing) = {
+                let state = self.state.borrow();
+                let lack =
+                    state.appender.as_ref().map_or(Lack::Segment, |appender| appender.lack(record));
+                (lack, state.held_bytes, state.sealing.len())
+            };
+            let must_repay = matches!(priority, Priority::Normal | Priority::AnySize)
+                && self.state.borrow().borrowed.is_some();
+            match lack {
+                _ if must_repay && lock.is_some() => {
+                    Box::pin(self.ctx.allocator.fill_reserve(self.dir, 0)).await?;
+                    self.state.borrow_mut().borrowed = None;
+                }
+                Lack::Nothing if !must_repay => return Ok(()),
+                _ if lock.is_none() => lock = Some(self.lock_appends().await),
+                _ if held_bytes >= self.pacing.write_behind_bytes => self.progress.notified().await,
+                Lack::Segment if sealing >= MAX_SEALING => self.progress.notified().await,
+                Lack::Segment => {
+                    Box::pin(self.start_segment(segment_len_for(record), priority)).await?
+                }
+                Lack::Nothing => unreachable!("it has been repaid"),
+                Lack::Batch(len) => {
+                    self.send_batch();
+                    let buffer = self.ctx.buffers.take(len)?;
+                    self.state.borrow_mut().appender().open_batch(buffer);
+                }
+            }
+        }
+    }
+
+    /// Appends a record, which is readable at once, and returns its segment.
+    pub fn push(
+        &self,
+        record: &mut Record<'_>,
+        fill: impl FnOnce(&mut [u8], &mut Record<'_>),
+    ) -> Rc<Segment> {
+        let mut state = self.state.borrow_mut();
+        state.appender().push(record, fill);
+        let segment = state.appender().segment.clone();
+        segment.written_bytes.update(|bytes| bytes + record.footprint());
+        segment
+    }
+
+    /// Calls `look` with bytes of `segment` that are still in this writer's buffers. The range must
+    /// lie in one record.
+    pub fn peek<T>(
+        &self,
+        segment: &Segment,
+        offset: u64,
+        len: usize,
+        look: impl FnOnce(&[u8]) -> T,
+    ) -> Option<T> {
+        let state = self.state.borrow();
+        let open = state.appender.as_ref().filter(|appender| appender.segment.key == segment.key);
+        let sent = state.in_flight.iter().map(|(extent, _)| extent).chain(&state.failed_writes);
+        let mut sent = sent
+            .filter(|extent| extent.tail.segment.key == segment.key)
+            .map(|extent| &extent.pages);
+        open.and_then(|appender| appender.buffered(offset, len))
+            .or_else(|| {
+                sent.find_map(|pages| {
+                    pages.bytes.get(offset.checked_sub(pages.offset)? as usize..)?.get(..len)
+                })
+            })
+            .map(look)
+    }
+
+    /// Waits until everything pushed so far is on the device, and durable if the store is
+    /// persistent. Tasks that wait together share one write and one sync.
+    pub async fn commit(&self) -> Result<()> {
+        let target = {
+            let state = self.state.borrow();
+            state.started + u64::from(state.appender.as_ref().is_some_and(Appender::has_open_batch))
+        };
+        if self.state.borrow().synced >= target {
+            return Ok(());
+        }
+        let _guard = self.sync_lock.lock().await;
+        if self.state.borrow().synced >= target {
+            return Ok(());
+        }
+        // Yielding lets the requests that arrived with this one share its write and sync.
+        futures_lite::future::yield_now().await;
+        if let Some(batch_len) = self.send_batch() {
+            self.zero_ahead(batch_len);
+        }
+        let started = self.state.borrow().started;
+        while self.state.borrow().completed < started {
+            self.progress.notified().await;
+        }
+        self.retry_failed_writes().await?;
+        let (completed, tails) = {
+            let mut state = self.state.borrow_mut();
+            (state.completed, std::mem::take(&mut state.unsynced))
+        };
+        for Tail { segment, file, end } in tails {
+            self.sync(&file).await?;
+            self.ctx.count(self.dir, DiskUsage { syncs: 1, ..DiskUsage::default() });
+            if !file.is_at(file.path()) {
+                return Err(self.ctx.dirs.fail_as_deleted(self.dir));
+            }
+            self.note_durable(&segment).await;
+            segment.durable_pages.set(page_at(end));
+        }
+        self.state.borrow_mut().synced = completed;
+        Ok(())
+    }
+
+    /// Any failure fails the directory, because the kernel may have dropped acknowledged records.
+    async fn sync(&self, file: &File) -> Result<()> {
+        let outcome = self.ctx.must_sync(self.dir, self.ctx.io.sync(file)).await;
+        outcome.map_err(|error| self.ctx.dirs.fail(self.dir, error))
+    }
+
+    /// Repeats the writes that the host refused. The caller holds `sync_lock`.
+    async fn retry_failed_writes(&self) -> Result<()> {
+        loop {
+            self.ctx.dirs.check_writable(self.dir)?;
+            let first = self
+                .state
+                .borrow()
+                .failed_writes
+                .first()
+                .map(|it| (it.tail.clone(), it.pages.offset, it.pages.bytes.clone()));
+            let Some((tail, offset, bytes)) = first else { return Ok(()) };
+            let write = async || self.ctx.io.write(&tail.file, offset, bytes.clone()).await;
+            // Some filesystems need free space even where they have reserved it.
+            let outcome = self
+                .ctx
+                .dirs
+                .space
+                .with_reserve(&self.ctx.io, self.dir, Priority::Compaction(0), write)
+                .await;
+            outcome.map_err(|error| self.ctx.dirs.blame(self.dir, error))?;
+            let mut state = self.state.borrow_mut();
+            state.failed_writes.remove(0);
+            if let Some(open) =
+                state.appender.as_mut().filter(|it| it.segment.key == tail.segment.key)
+            {
+                // Its next writes could also need the reserve. Only starting a new segment waits
+                // for compaction, so this one is closed to new records.
+                open.stop_taking_records();
+            }
+            if self.ctx.is_persistent() {
+                state.note_unsynced(tail);
+            }
+        }
+    }
+
+    /// Writes into the segment's marker where the last commit began. Recovery takes damage to that
+    /// commit for a torn write, and anything missing before it for lost records.
+    async fn note_durable(&self, segment: &Segment) {
+        let entry = self.state.borrow().open_marker.clone();
+        if let Some((_, entry)) = entry.filter(|(serial, _)| *serial == segment.file.serial) {
+            let seed = self.ctx.dirs.seed(segment.file.serial);
+            // Recovery works without this count, so an error is ignored.
+            let _ =
+                Marker::note_durable(&self.ctx.io, &entry, segment.durable_pages.get(), seed).await;
+        }
+    }
+
+    /// Seals the open segment. The next append starts another.
+    pub async fn seal(&self) -> Result<()> {
+        let lock = self.lock_appends().await;
+        self.retire_segment()?;
+        drop(lock);
+        self.retry_seals();
+        self.wait_for_seals().await;
+        self.ctx.dirs.check_writable(self.dir)?;
+        self.state.borrow().unsealed.last().map_or(Ok(()), |(_, error)| Err(error.clone()))
+    }
+
+    pub fn retry_seals(&self) {
+        let State { sealing, unsealed, .. } = &mut *self.state.borrow_mut();
+        sealing.extend(unsealed.drain(..).map(|(tail, _)| tail));
+        self.seal_wanted.notify_one();
+    }
+
+    /// Whether sealing the open segment would help a full store: it holds much garbage, or it has
+    /// space that compaction borrowed from the reserve.
+    pub fn is_holding_back(&self, is_wasteful: impl Fn(&Segment) -> bool) -> bool {
+        let state = self.state.borrow();
+        let is_owed = matches!(state.borrowed, Some(Priority::Compaction(1..)))
+            && self.ctx.dirs.space.is_reserve_short(self.dir);
+        self.ctx.dirs.failure(self.dir).is_none()
+            && state.appender.as_ref().is_some_and(|open| is_owed || is_wasteful(&open.segment))
+    }
+
+    pub async fn wait_for_seals(&self) {
+        let last = self.state.borrow().sealing.back().map(|tail| tail.segment.key);
+        while self.state.borrow().sealing.iter().any(|tail| Some(tail.segment.key) == last) {
+            self.progress.notified().await;
+        }
+    }
+
+    /// Processes writes as they complete, in order. It runs for the life of the log writer.
+    pub async fn complete_writes(&self) {
+        poll_fn(|cx| {
+            let mut state = self.state.borrow_mut();
+            while let Some((_, written)) = state.in_flight.front_mut() {
+                let outcome = ready!(written.poll_unpin(cx));
+                let Some((extent, _)) = state.in_flight.pop_front() else { break };
+                state.completed += 1;
+                state.held_bytes -= extent.pages.held;
+                self.progress.notify_waiters();
+                match outcome {
+                    Ok(()) if self.ctx.is_persistent() => state.note_unsynced(extent.tail),
+                    Ok(()) if extent.tail.file.is_at(extent.tail.file.path()) => {}
+                    Ok(()) => {
+                        self.ctx.dirs.fail_as_deleted(self.dir);
+                        state.failed_writes.push(extent);
+                    }
+                    Err(error) => {
+                        self.ctx.dirs.blame(self.dir, error);
+                        // A failed write of zeros is not repeated, because it could then overwrite
+                        // a later write.
+                        if state.completed != state.zeroing {
+                            state.failed_writes.push(extent);
+                        }
+                    }
+                }
+            }
+            state.completion_waker = Some(cx.waker().clone());
+            Poll::Pending
+        })
+        .await
+    }
+
+    /// Seals each retired segment, and tells `ended` whether that worked. It runs for the life of
+    /// the log writer.
+    pub async fn seal_segments(&self, ended: impl Fn(bool)) {
+        loop {
+            let next = self.state.borrow().sealing.front().cloned();
+            let Some(tail) = next else {
+                self.seal_wanted.notified().await;
+                continue;
+            };
+            match self.finish_seal(&tail).await {
+                Ok(()) => {
+                    tail.segment.len.set(tail.end);
+                    tail.segment.file.allotment.set(tail.end);
+                    tail.segment.phase.set(Phase::Sealed);
+                    ended(true);
+                }
+                Err(error) => {
+                    let error = self.ctx.dirs.blame(self.dir, error);
+                    if self.ctx.dirs.failure(self.dir).is_none() {
+                        self.state.borrow_mut().unsealed.push((tail, error));
+                        ended(false);
+                    }
+                }
+            }
+            self.state.borrow_mut().sealing.pop_front();
+            self.progress.notify_waiters();
+        }
+    }
+
+    /// Syncs the segment, and then truncates it after its index. An index counts only at the very
+    /// end of its file, so the truncation declares the whole segment durable.
+    async fn finish_seal(&self, tail: &Tail) -> Result<()> {
+        if self.ctx.is_persistent() {
+            self.commit().await?;
+        }
+        while self
+            .state
+            .borrow()
+            .in_flight
+            .iter()
+            .any(|(extent, _)| extent.tail.segment.key == tail.segment.key)
+        {
+            self.progress.notified().await;
+        }
+        if !self.state.borrow().failed_writes.is_empty() {
+            self.commit().await?;
+        }
+        self.ctx.dirs.check_writable(self.dir)?;
+        self.ctx.io.set_len(&tail.file, tail.end).await?;
+        self.sync(&tail.file).await?;
+        // If this fails, the next open writes the marker.
+        let _ = self.record_marker(&tail.segment.file, MarkerState::Sealed).await;
+        self.ctx.dirs.check_writable(self.dir)
+    }
+
+    async fn record_marker(&self, file: &SegmentFile, marker_state: MarkerState) -> Result<()> {
+        self.ctx.must_sync(self.dir, file.marker.record(&self.ctx.io, marker_state)).await
+    }
+
+    /// Starts the write of the open batch, if it holds anything, and gives its length.
+    fn send_batch(&self) -> Option<u64> {
+        let pages = self.state.borrow_mut().appender.as_mut()?.close_batch()?;
+        let len = pages.bytes.len() as u64;
+        self.send(pages);
+        Some(len)
+    }
+
+    /// Writes zeros where the next small commits will go. The first write to preallocated space
+    /// changes the file's extents, and each sync would otherwise have to write those too.
+    fn zero_ahead(&self, batch_len: u64) {
+        let pays = self.ctx.settings.durability == Durability::Always
+            && self.ctx.dirs.roots[self.dir].overwrites_in_place;
+        // No batch is open, so any other write would first need this lock.
+        if !pays || self.append_lock.try_lock().is_err() {
+            return;
+        }
+        let zeros = self.state.borrow_mut().appender().zero_ahead(batch_len, &self.ctx.buffers);
+        if let Some(zeros) = zeros {
+            self.send(zeros);
+            let mut state = self.state.borrow_mut();
+            state.zeroing = state.started;
+        }
+    }
+
+    /// Writes complete in any order, so zeros that are on their way could overwrite a later one.
+    async fn lock_appends(&self) -> MutexGuard<'_, ()> {
+        let lock = self.append_lock.lock().await;
+        while self.state.borrow().is_zeroing() {
+            self.progress.notified().await;
+        }
+        lock
+    }
+
+    fn send(&self, pages: Pages) -> Tail {
+        let mut state = self.state.borrow_mut();
+        debug_assert!(!state.is_zeroing(), "this write could be overwritten with zeros");
+        let (len, appender) = (pages.bytes.len() as u64, state.appender());
+        let tail = Tail {
+            segment: appender.segment.clone(),
+            file: appender.file.clone(),
+            end: appender.position(),
+        };
+        let written = self.ctx.io.write(&tail.file, pages.offset, pages.bytes.clone());
+        self.ctx.count(self.dir, DiskUsage { written_bytes: len, ..DiskUsage::default() });
+        state.started += 1;
+        state.held_bytes += pages.held;
+        state.in_flight.push_back((Extent { tail: tail.clone(), pages }, written));
+        state.completion_waker.take().into_iter().for_each(Waker::wake);
+        tail
+    }
+
+    fn retire_segment(&self) -> Result<()> {
+        self.send_batch();
+        let Some(index_len) = self.state.borrow().appender.as_ref().map(Appender::index_len) else {
+            return Ok(());
+        };
+        let index = self.state.borrow_mut().appender().close(self.ctx.buffers.take(index_len)?);
+        let tail = self.send(index);
+        let mut state = self.state.borrow_mut();
+        (state.appender, state.borrowed, state.open_marker) = (None, None, None);
+        state.sealing.push_back(tail);
+        self.seal_wanted.notify_one();
+        Ok(())
+    }
+
+    /// Replaces the open segment with one of at least `least` bytes. If that fails, the old one
+    /// stays, so that on a full disk smaller records can still use what is left of it.
+    async fn start_segment(&self, least: u64, priority: Priority) -> Result<()> {
+        let ctx = &self.ctx;
+        ctx.dirs.check_in_place(self.dir)?;
+        let placement = ctx.settings.placement;
+        let serial = ctx.next_serial();
+        let name = SegmentName {
+            serial,
+            slots: placement.slots(),
+            shard: ctx.shard,
+            shards: placement.shards,
+        };
+        let folder = ctx.dirs.segments_folder(self.dir);
+        let new = Arc::new(SegmentFile::new(name, self.dir, &ctx.dirs, placement));
+
+        let mode = OpenMode { create: true, ..ctx.dirs.mode(self.dir) };
+        let create = async || ctx.io.open(&new.path, mode).await;
+        let file = ctx.dirs.space.with_reserve(&ctx.io, self.dir, priority, create).await?;
+        let last = self.state.borrow().appender.as_ref().map_or(0, Appender::used);
+        let usual = FIRST_SEGMENT_BYTES.max(SEGMENT_GROWTH * last).min(ctx.settings.segment_size);
+        let prepare = async {
+            let borrowed = ctx
+                .allocator
+                .allocate_segment(self.dir, &new.allotment, &file, least..=usual, priority)
+                .await?;
+            ctx.must_sync(self.dir, ctx.io.sync(&file)).await?;
+            ctx.must_sync(self.dir, ctx.io.sync_dir(&folder)).await?;
+            self.retire_segment().map(|()| borrowed)
+        };
+        match prepare.await {
+            Ok(borrowed) => {
+                let segment = ctx.add_segment(new.clone(), Phase::Open, new.allotment.bytes());
+                ctx.dirs.space.count_segments(self.dir, 1);
+                self.state.borrow_mut().borrowed = borrowed.then_some(priority);
+                self.state.borrow_mut().appender = Some(Appender::new(
+                    segment,
+                    file,
+                    ctx.dirs.seed(serial),
+                    self.pacing.batch_bytes,
+                ));
+                self.record_marker(&new, MarkerState::Open).await?;
+                if ctx.is_persistent() {
+                    let entry = new.marker.open(&ctx.io).await.ok();
+                    self.state.borrow_mut().open_marker = entry.map(|entry| (serial, entry));
+                }
+                Ok(())
+            }
+            Err(error) => ctx.io.remove(&new.path).await.and(Err(error)),
+        }
+    }
+}
+
+impl State {
+    fn note_unsynced(&mut self, tail: Tail) {
+        match self.unsynced.iter_mut().find(|it| it.segment.key == tail.segment.key) {
+            Some(known) => known.end = known.end.max(tail.end),
+            None => self.unsynced.push(tail),
+        }
+    }
+
+    fn is_zeroing(&self) -> bool {
+        self.completed < self.zeroing
+    }
+
+    fn appender(&mut self) -> &mut Appender {
+        self.appender.as_mut().expect("only an open segment is appended to")
+    }
+}

@@ -1,0 +1,54 @@
+//! Deleting the blob files of blocks that have been removed or replaced.
+
+use std::rc::Rc;
+
+use futures_util::future::join_all;
+use tokio::sync::Mutex;
+
+use crate::Result;
+use crate::disk::blob::Garbage;
+use crate::disk::context::Context;
+use crate::disk::log::Log;
+
+/// Deletes one shard's unused blob files.
+pub(in crate::disk) struct Reaper {
+    ctx: Rc<Context>,
+    log: Rc<Log>,
+    pub garbage: Rc<Garbage>,
+    lock: Mutex<()>,
+}
+
+impl Reaper {
+    pub(in crate::disk) fn new(ctx: &Rc<Context>, log: &Rc<Log>, garbage: Rc<Garbage>) -> Self {
+        Self { ctx: ctx.clone(), log: log.clone(), garbage, lock: Mutex::new(()) }
+    }
+
+    /// Deletes blob files that nothing needs, once what replaced them is durable.
+    pub(in crate::disk) async fn reap(&self) -> Result<()> {
+        let _guard = self.lock.lock().await;
+        let garbage = &self.garbage.files;
+        let files = garbage.take();
+        if files.is_empty() {
+            return Ok(());
+        }
+        if let Err(error) = self.log.make_durable().await {
+            garbage.borrow_mut().extend(files);
+            return Err(error);
+        }
+        let removals = files.into_iter().map(async |file| {
+            self.ctx.descriptors.close(file.name);
+            if self.ctx.dirs.check_in_place(file.dir).is_ok()
+                && self.ctx.may_free(file.dir, file.name)
+            {
+                if let Err(error) = self.ctx.io.remove(&file.path).await {
+                    garbage.borrow_mut().push(file);
+                    return Err(error);
+                }
+                drop(file.allotment);
+                self.ctx.pressure.note_gain();
+            }
+            Ok(())
+        });
+        join_all(removals).await.into_iter().collect()
+    }
+}

@@ -1,0 +1,171 @@
+//! The ways to store a block that is already in hand.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use tracing::{Instrument, debug_span};
+
+use crate::engine::Engine;
+use crate::limits::{MAX_BLOCK_BYTES, MAX_METADATA_BYTES};
+use crate::shard::{Answer, Mailbox, Put, Request, Target, Weight, WhenPresent};
+use crate::{Error, PutOptions, Result};
+
+impl Engine {
+    /// Stores a block, atomically replacing any that has this id.
+    ///
+    /// It waits while the owning shard's queue is full. Once it returns `Ok`, the block is readable
+    /// until it is removed or replaced, or evicted if it is memory-only.
+    pub async fn put(
+        &self,
+        id: impl AsRef<str>,
+        data: impl Into<Bytes>,
+        options: impl Into<PutOptions>,
+    ) -> Result<()> {
+        self.store(id.as_ref(), data.into(), options.into(), WhenPresent::Replace).await.map(drop)
+    }
+
+    /// Stores a block unless one has this id, as Spark's put does. Returns whether it was stored:
+    /// of several racing writers, exactly one gets `true`.
+    pub async fn put_if_absent(
+        &self,
+        id: impl AsRef<str>,
+        data: impl Into<Bytes>,
+        options: impl Into<PutOptions>,
+    ) -> Result<bool> {
+        self.store(id.as_ref(), data.into(), options.into(), WhenPresent::Keep).await
+    }
+
+    /// Stores several blocks at once. Each succeeds or fails alone, and the results are in the
+    /// order of `blocks`. If an id is repeated, the last one stays.
+    pub async fn put_many(
+        &self,
+        blocks: impl IntoIterator<Item = (impl AsRef<str>, impl Into<Bytes>)>,
+        options: impl Into<PutOptions>,
+    ) -> Vec<Result<()>> {
+        let options = options.into();
+        let mut answers = Vec::new();
+        for (id, data) in blocks {
+            let put =
+                self.start_put(id.as_ref(), data.into(), options.clone(), WhenPresent::Replace);
+            answers.push(put.await);
+        }
+        Answer::all(answers).await.into_iter().map(|stored| stored.map(drop)).collect()
+    }
+
+    /// Hands a [`put`](Self::put) to its shard without ever waiting, or fails with
+    /// [`Busy`](crate::ErrorKind::Busy) if the shard's queue is full.
+    ///
+    /// Later operations on this id take effect after it. The put goes ahead whether or not the
+    /// [`PendingPut`] is kept, but only awaiting that tells whether it succeeded, and is durable.
+    pub fn try_put(
+        &self,
+        id: impl AsRef<str>,
+        data: impl Into<Bytes>,
+        options: impl Into<PutOptions>,
+    ) -> Result<PendingPut> {
+        let (data, options) = (data.into(), options.into());
+        let (mailbox, target) = self.route_put(id.as_ref(), data.len() as u64, &options)?;
+        let id = target.id.clone();
+        let sent = mailbox.try_send(Weight::Write(data.len()), |reply| {
+            let unsettled = Some(self.shared().unsettle(&target));
+            let put = Put { target, options, when_present: WhenPresent::Replace };
+            Request::Put { put, data, unsettled, reply }
+        });
+        sent.map(PendingPut).map_err(|error| error.during("put", &id))
+    }
+
+    pub(crate) async fn store(
+        &self,
+        id: &str,
+        data: Bytes,
+        options: PutOptions,
+        when_present: WhenPresent,
+    ) -> Result<bool> {
+        let span = debug_span!("put", id, size = data.len(), level = ?options.level);
+        async { self.start_put(id, data, options, when_present).await.await }.instrument(span).await
+    }
+
+    async fn start_put(
+        &self,
+        id: &str,
+        data: Bytes,
+        options: PutOptions,
+        when_present: WhenPresent,
+    ) -> Answer<bool> {
+        match self.route_put(id, data.len() as u64, &options) {
+            Ok((mailbox, target)) => {
+                let (weight, put) =
+                    (Weight::Write(data.len()), Put { target, options, when_present });
+                mailbox
+                    .send(weight, |reply| Request::Put { put, data, unsettled: None, reply })
+                    .await
+            }
+            Err(error) => Answer::ready(Err(error)),
+        }
+    }
+
+    pub(crate) fn route_put(
+        &self,
+        id: &str,
+        size: u64,
+        options: &PutOptions,
+    ) -> Result<(&Arc<Mailbox>, Target)> {
+        let (mailbox, target) = self.route(id)?;
+        let metadata = options.metadata.len();
+        if metadata > MAX_METADATA_BYTES {
+            let message =
+                format!("{metadata} bytes of metadata; the limit is {MAX_METADATA_BYTES}");
+            return Err(Error::invalid_input(message).during("put", &target.id));
+        }
+        check_size(&target, size)?;
+        Ok((mailbox, target))
+    }
+}
+
+pub(crate) fn check_size(target: &Target, size: u64) -> Result<()> {
+    if size <= MAX_BLOCK_BYTES {
+        return Ok(());
+    }
+    let message = format!("{size} bytes; the limit for a block is {MAX_BLOCK_BYTES}");
+    Err(Error::invalid_input(message).during("put", &target.id))
+}
+
+/// The outcome of a [`try_put`](Engine::try_put), to await or to drop.
+///
+/// ```
+/// # use blockyard::{Config, Engine, ErrorKind, StorageLevel};
+/// # #[tokio::main] async fn main() -> blockyard::Result<()> {
+/// # let engine = Engine::open(Config::new().dir(std::env::temp_dir()).scratch()).await?;
+/// match engine.try_put("sample", "bytes", StorageLevel::MemoryAndDisk) {
+///     Ok(pending) => pending.await?,
+///     Err(error) if error.kind() == ErrorKind::Busy => println!("skipped under load"),
+///     Err(error) => return Err(error),
+/// }
+/// # Ok(()) }
+/// ```
+pub struct PendingPut(Answer<bool>);
+
+impl PendingPut {
+    /// Blocks the calling thread until the put is done.
+    pub fn wait(self) -> Result<()> {
+        crate::engine::blocking::wait(self)
+    }
+}
+
+impl Future for PendingPut {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.0.poll_unpin(cx).map_ok(drop)
+    }
+}
+
+impl fmt::Debug for PendingPut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PendingPut").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,258 @@
+//! The way into a shard: admission, delivery and the reply.
+//!
+//! A [`Mailbox`] owns the shard's queue and its credits. Any thread may send. A request that has been admitted
+//! runs to its end whatever its caller does, and every request is either answered or dropped, which its
+//! caller sees as an error.
+//!
+//! The engine and other shards send, and only the owning shard receives.
+
+mod admission;
+mod inbox;
+
+use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::task::{Context, Poll, Wake};
+
+use futures_util::FutureExt;
+use tokio::sync::oneshot;
+
+use self::admission::Admission;
+use self::inbox::Inbox;
+use super::request::{Reply, Request};
+use crate::{Error, ErrorKind, Result};
+
+/// The most reads, and the most writes, that a shard has queued or under way.
+const CREDITS: u32 = 1024;
+/// A write takes a credit for each this many bytes, so a shard holds at most 16 MiB of them, or one
+/// larger block.
+const CREDIT_BYTES: usize = 16 << 10;
+
+/// What a request takes of its shard's queue until it is done. Reads and writes are admitted
+/// apart, so that a slow disk holding up writers does not shut readers out.
+#[derive(Clone, Copy)]
+pub(crate) enum Weight {
+    Read,
+    Write(usize),
+    /// Between shards, for statistics, and to let go of a handle. Each sender has a bounded number
+    /// outstanding.
+    Exempt,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Credits {
+    reads: u32,
+    writes: u32,
+}
+
+impl Credits {
+    pub fn add(&mut self, other: Self) {
+        self.reads += other.reads;
+        self.writes += other.writes;
+    }
+
+    pub fn write_bytes(self) -> usize {
+        self.writes as usize * CREDIT_BYTES
+    }
+}
+
+impl From<Weight> for Credits {
+    fn from(weight: Weight) -> Self {
+        match weight {
+            Weight::Read => Self { reads: 1, writes: 0 },
+            Weight::Write(bytes) => {
+                Self { reads: 0, writes: (bytes / CREDIT_BYTES).clamp(1, CREDITS as usize) as u32 }
+            }
+            Weight::Exempt => Self::default(),
+        }
+    }
+}
+
+/// A request that waits for credit. Dropping the sender tells its caller that the wait is over.
+type Parked = ((Request, Credits), oneshot::Sender<()>);
+
+/// Withdraws a parked request if its caller goes away.
+struct Ticket<'a> {
+    mailbox: &'a Mailbox,
+    admission: &'a Admission<Parked>,
+    number: u64,
+}
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        self.admission.withdraw(self.number, |parked| self.mailbox.admit(parked));
+    }
+}
+
+pub(crate) struct Mailbox {
+    pub(super) inbox: Inbox<(Request, Credits)>,
+    reads: Admission<Parked>,
+    writes: Admission<Parked>,
+    closing: AtomicBool,
+    failure: OnceLock<Error>,
+}
+
+impl Mailbox {
+    pub(super) fn new() -> Arc<Self> {
+        Arc::new(Self {
+            inbox: Inbox::new(),
+            reads: Admission::new(CREDITS),
+            writes: Admission::new(CREDITS),
+            closing: AtomicBool::new(false),
+            failure: OnceLock::new(),
+        })
+    }
+
+    /// Waits for credit, and sends the request. From then on it runs whatever the caller does.
+    pub async fn send<T>(
+        self: &Arc<Self>,
+        weight: Weight,
+        request: impl FnOnce(Reply<T>) -> Request,
+    ) -> Answer<T> {
+        let (admission, count) = self.admission(weight.into());
+        if admission.try_pass(count) {
+            return self.deliver(weight, request);
+        }
+        let ((reply, receiver), (waiting, admitted)) = (oneshot::channel(), oneshot::channel());
+        let parked = ((request(reply), weight.into()), waiting);
+        let number = admission.park(count, parked, |parked| self.admit(parked));
+        let _ticket = Ticket { mailbox: self, admission, number };
+        let _ = admitted.await;
+        Answer(Awaited::Sent(receiver, self.clone()))
+    }
+
+    pub async fn call<T>(
+        self: &Arc<Self>,
+        weight: Weight,
+        request: impl FnOnce(Reply<T>) -> Request,
+    ) -> Result<T> {
+        self.send(weight, request).await.await
+    }
+
+    pub fn try_send<T>(
+        self: &Arc<Self>,
+        weight: Weight,
+        request: impl FnOnce(Reply<T>) -> Request,
+    ) -> Result<Answer<T>> {
+        let (admission, count) = self.admission(weight.into());
+        match admission.try_pass(count) {
+            true => Ok(self.deliver(weight, request)),
+            false if self.is_closing() => Err(self.why_closed()),
+            false => Err(Error::new(ErrorKind::Busy, "the shard's queue is full")),
+        }
+    }
+
+    /// The number of requests that wait for credit.
+    pub fn waiting(&self) -> usize {
+        self.reads.parked() + self.writes.parked()
+    }
+
+    /// Why a request was refused, or went unanswered.
+    pub fn why_closed(&self) -> Error {
+        match self.failure.get() {
+            Some(failure) => failure.clone(),
+            None if self.is_closing() => Error::new(ErrorKind::Stopped, "the engine has stopped"),
+            // Unwinding drops the replies before the failure can be recorded.
+            None => shard_panicked(),
+        }
+    }
+
+    /// Sends a request that has been admitted, or is exempt.
+    pub(super) fn deliver<T>(
+        self: &Arc<Self>,
+        weight: Weight,
+        request: impl FnOnce(Reply<T>) -> Request,
+    ) -> Answer<T> {
+        let (reply, receiver) = oneshot::channel();
+        self.inbox.send((request(reply), weight.into()));
+        Answer(Awaited::Sent(receiver, self.clone()))
+    }
+
+    pub(super) fn refund(&self, credits: Credits) {
+        self.reads.refund(credits.reads, |parked| self.admit(parked));
+        self.writes.refund(credits.writes, |parked| self.admit(parked));
+    }
+
+    /// Admits nothing more, and has the shard end once it has done what it has.
+    pub(super) fn close(&self) {
+        self.closing.store(true, Ordering::Release);
+        self.reads.close();
+        self.writes.close();
+        self.inbox.ring();
+    }
+
+    pub(super) fn is_closing(&self) -> bool {
+        self.closing.load(Ordering::Acquire)
+    }
+
+    /// The shard has ended. Everyone who waits on it, or ever will, gets an error.
+    pub(super) fn shut_down(&self, failure: Option<Error>) {
+        if let Some(failure) = failure {
+            self.failure.get_or_init(|| failure);
+        }
+        self.close();
+        self.inbox.shut_down();
+    }
+
+    fn admit(&self, (message, _waiting): Parked) {
+        self.inbox.send(message);
+    }
+
+    fn admission(&self, credits: Credits) -> (&Admission<Parked>, u32) {
+        if credits.writes > 0 {
+            (&self.writes, credits.writes)
+        } else {
+            (&self.reads, credits.reads)
+        }
+    }
+}
+
+pub(crate) fn shard_panicked() -> Error {
+    Error::new(ErrorKind::Panicked, "the shard has panicked")
+}
+
+impl Wake for Mailbox {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.inbox.ring();
+    }
+}
+
+/// The reply to one request.
+pub(crate) struct Answer<T>(Awaited<T>);
+
+enum Awaited<T> {
+    Known(std::future::Ready<Result<T>>),
+    Sent(oneshot::Receiver<Result<T>>, Arc<Mailbox>),
+}
+
+impl<T> Answer<T> {
+    pub fn ready(result: Result<T>) -> Self {
+        Self(Awaited::Known(std::future::ready(result)))
+    }
+
+    /// The requests are all under way already, so awaiting them in turn loses nothing.
+    pub async fn all(answers: Vec<Self>) -> Vec<Result<T>> {
+        let mut results = Vec::with_capacity(answers.len());
+        for answer in answers {
+            results.push(answer.await);
+        }
+        results
+    }
+}
+
+impl<T> Future for Answer<T> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<T>> {
+        match &mut self.0 {
+            Awaited::Known(result) => result.poll_unpin(cx),
+            Awaited::Sent(receiver, mailbox) => receiver
+                .poll_unpin(cx)
+                .map(|reply| reply.unwrap_or_else(|_| Err(mailbox.why_closed()))),
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! Reading, listing and verifying blocks.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use futures_util::{StreamExt, stream};
+
+use super::expiry::Expirer;
+use crate::disk::{Found, Name, Serial};
+use crate::memory::{Demand, Entry, Label};
+use crate::shard::budget::Budget;
+use crate::shard::budget::spill::Spiller;
+use crate::shard::request::{Extent, Need, Target, Tier};
+use crate::shard::state::Shard;
+use crate::{Block, BlockId, BlockStatus, Error, ErrorKind, Result};
+
+/// Pieces of state read at once.
+const LOAD_DEPTH: usize = 32;
+
+/// Where a read found its block.
+pub(in crate::shard) enum Source {
+    Memory(Arc<Entry>),
+    Disk(Found),
+}
+
+/// One shard's reads.
+pub(in crate::shard) struct ReadOps {
+    shard: Rc<Shard>,
+    spiller: Rc<Spiller>,
+    budget: Rc<Budget>,
+    expirer: Rc<Expirer>,
+}
+
+impl ReadOps {
+    pub fn new(
+        shard: &Rc<Shard>,
+        spiller: &Rc<Spiller>,
+        budget: &Rc<Budget>,
+        expirer: &Rc<Expirer>,
+    ) -> Self {
+        Self {
+            shard: shard.clone(),
+            spiller: spiller.clone(),
+            budget: budget.clone(),
+            expirer: expirer.clone(),
+        }
+    }
+
+    pub async fn get(&self, target: &Target, extent: Extent) -> Result<Option<Block>> {
+        match self.look_up(target).await {
+            None => Ok(None),
+            Some(Source::Memory(entry)) => {
+                let block = self.spiller.bytes_of(entry).await?;
+                let range = extent
+                    .resolve(block.len() as u64, self.shard.shared.settings().max_get_size)?;
+                Ok(Some(block.narrowed(range)))
+            }
+            Some(Source::Disk(found)) => {
+                let range =
+                    extent.resolve(found.size(), self.shard.shared.settings().max_get_size)?;
+                self.load(target, found, range).await.map(Some)
+            }
+        }
+    }
+
+    /// Finds a block, after the changes to it that arrived earlier.
+    pub async fn look_up(&self, target: &Target) -> Option<Source> {
+        let _guard = self.shard.locks.lock(target.hash).await;
+        if let Some(entry) = self.shard.shared.pin_hashed(target.hash, target.id.as_str()) {
+            return Some(Source::Memory(entry));
+        }
+        let found = self.find_on_disk(target);
+        if found.is_none() {
+            self.expirer.remove_if_expired(target).await;
+        }
+        found.map(Source::Disk)
+    }
+
+    fn find_on_disk(&self, target: &Target) -> Option<Found> {
+        let found = self.shard.disk.reader.look_up(&target.id);
+        self.shard
+            .count(|stats| if found.is_some() { stats.disk_hits += 1 } else { stats.misses += 1 });
+        found
+    }
+
+    /// Reads from disk, and promotes a block that was read whole if its level says so.
+    pub async fn load(
+        &self,
+        target: &Target,
+        found: Found,
+        range: std::ops::Range<u64>,
+    ) -> Result<Block> {
+        let promotes = found.level().uses_memory() && range == (0..found.size());
+        let began = self.shard.tick_began.get();
+        let block = Block::from_disk(self.shard.disk.reader.read(&found, range).await?);
+        self.shard.time_read(&found, began);
+        let (level, version) = (found.level(), found.version());
+        let is_protected = promotes && found.is_protected(&target.id);
+        // Reserving memory may wait for a spill, which may wait for a compaction, which waits for
+        // `found`.
+        drop(found);
+        if promotes {
+            let (id, expires_at) = (&target.id, self.shard.disk.index.expiry_of(&target.id));
+            let (hash, metadata, shape) = (target.hash, block.metadata(), block.shape());
+            let label = Label { id, hash, level, metadata, shape, expires_at, is_protected };
+            if let Some(entry) = Box::pin(self.cache(label, version, block.clone())).await {
+                self.shard.count(|stats| stats.promotions += 1);
+                return Ok(Block::in_memory(entry));
+            }
+        }
+        Ok(block)
+    }
+
+    /// Copies a block that is on disk into memory, if it fits and is still that version.
+    pub async fn cache(
+        &self,
+        label: Label<'_>,
+        version: Serial,
+        data: impl Buf,
+    ) -> Option<Arc<Entry>> {
+        let is_wanted = || {
+            self.shard.disk.index.version_of(label.id) == Some(version)
+                && self.shard.memory.borrow().slot_of(label.hash, label.id.as_str()).is_none()
+        };
+        if !is_wanted() {
+            return None;
+        }
+        // The block is safe on disk, so a victim that cannot be spilled is not this caller's failure.
+        let mut reservation = self
+            .budget
+            .reserve(Demand::for_block(label, data.remaining()), Need::Optional, None)
+            .await
+            .ok()??;
+        let _busy = self.spiller.unfinished.begin();
+        reservation.fill(data).await;
+        let entry = is_wanted()
+            .then(|| self.shard.memory.borrow_mut().commit(label, version, reservation.into()))?;
+        self.shard.memory.borrow_mut().set_on_disk(&entry, true);
+        Some(entry)
+    }
+
+    pub async fn get_from_memory(&self, target: &Target) -> Option<Arc<Entry>> {
+        let _guard = self.shard.locks.lock(target.hash).await;
+        self.shard.shared.pin_hashed(target.hash, target.id.as_str())
+    }
+
+    /// Reads the copy on disk, and promotes nothing.
+    pub async fn get_from_disk(&self, target: &Target) -> Result<Option<Block>> {
+        let guard = self.shard.locks.lock(target.hash).await;
+        let Some(found) = self.find_on_disk(target) else {
+            self.expirer.remove_if_expired(target).await;
+            return Ok(None);
+        };
+        drop(guard);
+        let range =
+            Extent::WHOLE.resolve(found.size(), self.shard.shared.settings().max_get_size)?;
+        let began = self.shard.tick_began.get();
+        let loaded = self.shard.disk.reader.read(&found, range).await?;
+        self.shard.time_read(&found, began);
+        Ok(Some(Block::from_disk(loaded)))
+    }
+
+    pub async fn status(&self, target: &Target) -> Option<BlockStatus> {
+        let _guard = self.shard.locks.lock(target.hash).await;
+        let status = self.shard.describe(target);
+        if status.is_none() {
+            self.expirer.remove_if_expired(target).await;
+        }
+        status
+    }
+
+    /// With `only_earlier`, it leaves out the blocks whose puts arrive after it.
+    pub async fn list(
+        &self,
+        prefix: &str,
+        tier: Tier,
+        only_earlier: bool,
+    ) -> Vec<(BlockId, Serial)> {
+        let arrival = self.shard.disk.next_version();
+        let awaited = HashMap::<_, _>::from_iter(
+            self.shard.locks.wait_for_all(|| self.shard.disk.next_version()).await,
+        );
+        let now = self.shard.shared.calendar.now();
+        self.expirer.expire_on_disk(now).await;
+        let (memory, mut ids) = (self.shard.memory.borrow(), Vec::new());
+        if tier != Tier::Disk {
+            let listed = memory.entries().filter(|entry| {
+                let label = entry.label();
+                label.id.as_str().starts_with(prefix)
+                    && label.expires_at.is_none_or(|expiry| expiry > now)
+                    && (tier == Tier::Memory
+                        || self.shard.disk.index.version_of(label.id).is_none())
+            });
+            ids.extend(listed.map(|entry| (entry.label().id.clone(), entry.version())));
+        }
+        if tier != Tier::Memory {
+            ids.extend(self.shard.disk.index.list(prefix, now));
+        }
+        if only_earlier {
+            let limit = |id: &BlockId| awaited.get(&self.shard.shared.hash(id.as_str()));
+            ids.retain(|(id, version)| {
+                *version < arrival || limit(id).is_some_and(|it| version < it)
+            });
+        }
+        ids
+    }
+
+    pub async fn verify(&self, target: &Target, repair: bool) -> Result<Option<u64>> {
+        // A repair holds the key lock, so that it never removes a version that it has not checked.
+        let _guard = Some(self.shard.locks.lock(target.hash).await).filter(|_| repair);
+        let check = async || {
+            let Some(found) = self.shard.disk.reader.find(&target.id) else { return Ok(None) };
+            let size = found.size();
+            self.shard.disk.reader.verify(found).await.map(|()| Some(size))
+        };
+        let is_damaged = |outcome: &Result<_>| outcome.as_ref().is_err_and(Error::is_damage);
+        let mut outcome = check().await;
+        if is_damaged(&outcome) {
+            // One bad read may be the cable's fault, and not the block's.
+            outcome = check().await;
+        }
+        // A block that the device cannot read may be intact, so only a caller who names it removes it.
+        if repair && outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Corrupt) {
+            self.shard.disk.writer.check_sound(&target.id)?;
+            self.shard.disk.index.apply(self.shard.disk.writer.stage_removal(&target.id).await?);
+            self.shard.remove_from_memory(target.hash, &target.id);
+        }
+        outcome
+    }
+
+    pub async fn load_states(&self, prefix: &str) -> Vec<(BlockId, Result<Bytes>)> {
+        self.shard.locks.wait_for_all(|| ()).await;
+        let load = async |id: BlockId| {
+            let found = self.shard.disk.reader.find(Name::internal(&id))?;
+            let loaded = self.shard.disk.reader.read(&found, 0..found.size()).await;
+            // A copy gives the read buffer back, however long the state is kept.
+            let bytes = loaded.map(|loaded| Block::from_disk(loaded).to_vec().into());
+            Some((id.clone(), bytes.map_err(|error| error.during("load", &id))))
+        };
+        let loads = stream::iter(self.shard.disk.index.list_internal(prefix))
+            .map(&load)
+            .buffered(LOAD_DEPTH);
+        loads.filter_map(std::future::ready).collect().await
+    }
+}

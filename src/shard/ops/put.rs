@@ -1,0 +1,173 @@
+//! Putting and removing whole blocks.
+
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::get::ReadOps;
+use crate::disk::{Attributes, Name, Staged};
+use crate::memory::{Contents, Demand, Entry, Label};
+use crate::serial::Serial;
+use crate::shard::budget::Budget;
+use crate::shard::budget::spill::Spiller;
+use crate::shard::request::{Put, Target, Tier, WhenPresent};
+use crate::shard::state::{Shard, attributes};
+use crate::{Result, StorageLevel};
+
+const STATE: Attributes = Attributes {
+    level: StorageLevel::DiskOnly,
+    metadata: &[],
+    shape: &[],
+    expires_at: None,
+    is_protected: false,
+    version: None,
+};
+
+/// One shard's changes.
+pub(in crate::shard) struct WriteOps {
+    shard: Rc<Shard>,
+    spiller: Rc<Spiller>,
+    budget: Rc<Budget>,
+    reads: Rc<ReadOps>,
+}
+
+impl WriteOps {
+    pub fn new(
+        shard: &Rc<Shard>,
+        spiller: &Rc<Spiller>,
+        budget: &Rc<Budget>,
+        reads: &Rc<ReadOps>,
+    ) -> Self {
+        Self {
+            shard: shard.clone(),
+            spiller: spiller.clone(),
+            budget: budget.clone(),
+            reads: reads.clone(),
+        }
+    }
+
+    pub async fn put(&self, put: &Put, data: Bytes) -> Result<bool> {
+        let _guard = self.shard.locks.lock(put.target.hash).await;
+        if self.loses(put)? {
+            return Ok(false);
+        }
+        let label = self.shard.label(put);
+        if self.shard.shared.settings().starts_in_memory(label.level) {
+            let demand = Demand::for_block(label, data.len());
+            if let Some(mut reservation) =
+                self.budget.reserve_for(label.level, demand, Some(label.hash)).await?
+            {
+                let _busy = self.spiller.unfinished.begin();
+                reservation.fill(data).await;
+                return self.commit_to_memory(label, reservation.into()).await.map(|()| true);
+            }
+        }
+        let staged =
+            self.shard.disk.writer.stage_put(label.id, attributes(label), &data[..]).await?;
+        self.commit_to_disk(label, staged);
+        if label.level.uses_memory()
+            && self.shard.disk.is_persistent()
+            && let Some(version) = self.shard.disk.index.version_of(label.id)
+        {
+            Box::pin(self.reads.cache(label, version, data)).await;
+        }
+        Ok(true)
+    }
+
+    /// Whether the put must not be stored, because the block exists or its load is void. The caller
+    /// holds the key lock.
+    pub fn loses(&self, put: &Put) -> Result<bool> {
+        let loses = match &put.when_present {
+            WhenPresent::Replace => false,
+            WhenPresent::Load(load) if load.is_void() => return Ok(true),
+            WhenPresent::Keep | WhenPresent::Load(_) => self.shard.describe(&put.target).is_some(),
+        };
+        if loses {
+            self.shard.disk.writer.check_sound(&put.target.id)?;
+        }
+        Ok(loses)
+    }
+
+    pub async fn commit_to_memory(&self, label: Label<'_>, contents: Contents) -> Result<()> {
+        // An older version on disk would otherwise come back at the next open.
+        if self.shard.disk.index.version_of(label.id).is_some() {
+            self.shard
+                .disk
+                .index
+                .apply(Box::pin(self.shard.disk.writer.stage_removal(label.id)).await?);
+        }
+        self.shard.memory.borrow_mut().commit(label, self.shard.disk.next_version(), contents);
+        self.note_put(label);
+        Ok(())
+    }
+
+    pub fn commit_to_disk(&self, label: Label<'_>, staged: Staged<'_>) {
+        self.shard.disk.index.apply(staged);
+        self.shard.remove_from_memory(label.hash, label.id);
+        self.note_put(label);
+    }
+
+    /// A load that is under way has an older value, which must not be stored if this one is evicted.
+    fn note_put(&self, label: Label<'_>) {
+        self.shard.shared.loads[self.shard.index].void(label.id);
+        self.shard.count(|stats| stats.puts += 1);
+    }
+
+    /// Makes memory that a caller has reserved and filled into a block.
+    pub async fn commit_contents(&self, put: &Put, contents: Contents) -> Result<bool> {
+        let _guard = self.shard.locks.lock(put.target.hash).await;
+        if self.loses(put)? {
+            return Ok(false);
+        }
+        self.commit_to_memory(self.shard.label(put), contents).await.map(|()| true)
+    }
+
+    /// Makes a file that a caller has written into a block.
+    pub async fn commit_file(&self, put: &Put, path: &Path) -> Result<bool> {
+        let (_guard, label) = (self.shard.locks.lock(put.target.hash).await, self.shard.label(put));
+        if self.loses(put)? {
+            return Ok(false);
+        }
+        let mut writer = self.shard.disk.writer.create_file(label.id).await?;
+        writer.absorb(path).await?;
+        let staged = self.shard.disk.writer.stage_file(label.id, attributes(label), writer).await?;
+        self.commit_to_disk(label, staged);
+        Ok(true)
+    }
+
+    /// Removes a block, or with `only` just that version of it.
+    pub async fn remove(&self, target: &Target, tier: Tier, only: Option<Serial>) -> Result<bool> {
+        let _guard = self.shard.locks.lock(target.hash).await;
+        if only.is_some()
+            && self.shard.version_of(target).is_some_and(|current| Some(current) != only)
+        {
+            return Ok(false);
+        }
+        self.shard.shared.loads[self.shard.index].void(&target.id);
+        let was_alive = self.shard.describe(target).is_some();
+        let from_disk = tier != Tier::Memory
+            && self.shard.disk.index.apply(self.shard.disk.writer.stage_removal(&target.id).await?);
+        let from_memory =
+            tier != Tier::Disk && self.shard.remove_from_memory(target.hash, &target.id);
+        if tier == Tier::Disk {
+            let left =
+                |entry: &Arc<Entry>| self.shard.memory.borrow_mut().set_on_disk(entry, false);
+            self.shard.shared.hits.inspect(target.hash, target.id.as_str(), left);
+        }
+        let existed = was_alive && (from_disk || from_memory);
+        self.shard.count(|stats| stats.removes += u64::from(existed));
+        Ok(existed)
+    }
+
+    pub async fn set_state(&self, target: &Target, data: Option<Bytes>) -> Result<bool> {
+        let _guard = self.shard.locks.lock(target.hash).await;
+        let name = Name::internal(&target.id);
+        let staged = match data {
+            Some(data) => self.shard.disk.writer.stage_put(name, STATE, data).await?,
+            None => self.shard.disk.writer.stage_removal(name).await?,
+        };
+        Ok(self.shard.disk.index.apply(staged))
+    }
+}

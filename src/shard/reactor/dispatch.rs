@@ -1,0 +1,267 @@
+//! Turning the inbox's requests into tasks, and answering them.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+
+use crate::Result;
+use crate::io::Clock;
+use crate::shard::budget::Budget;
+use crate::shard::budget::spill::Spiller;
+use crate::shard::mailbox::Credits;
+use crate::shard::ops::expiry::{Alarm, Expirer};
+use crate::shard::ops::get::ReadOps;
+use crate::shard::ops::handles::Handles;
+use crate::shard::ops::put::WriteOps;
+use crate::shard::request::{Reply, Request, Target, Timed};
+use crate::shard::state::Shard;
+
+/// After finishing this much, the shard submits its I/O before it goes on.
+const TICK_WRITE_BYTES: usize = 1 << 20;
+/// Freed memory that goes unused for this long, or at most twice that, returns to the kernel.
+const SPARE_LIFE: Duration = Duration::from_secs(2);
+
+/// Owns one shard's operations, and gives each request to the right one.
+pub(in crate::shard) struct Dispatcher {
+    shard: Rc<Shard>,
+    spiller: Rc<Spiller>,
+    budget: Rc<Budget>,
+    expirer: Rc<Expirer>,
+    reads: Rc<ReadOps>,
+    writes: Rc<WriteOps>,
+    handles: Handles,
+    /// The requests under way when this tick began.
+    under_way: Cell<usize>,
+    is_expiring: Cell<bool>,
+}
+
+impl Dispatcher {
+    pub fn new(shard: &Rc<Shard>) -> Self {
+        let spiller = Rc::new(Spiller::new(shard));
+        let budget = Rc::new(Budget::new(shard, &spiller));
+        let expirer = Rc::new(Expirer::new(shard, &spiller));
+        let reads = Rc::new(ReadOps::new(shard, &spiller, &budget, &expirer));
+        let writes = Rc::new(WriteOps::new(shard, &spiller, &budget, &reads));
+        let handles = Handles::new(shard, &spiller, &budget, &reads, &writes);
+        let (shard, (under_way, is_expiring)) = (shard.clone(), Default::default());
+        Self { shard, spiller, budget, expirer, reads, writes, handles, under_way, is_expiring }
+    }
+
+    /// Serves until the mailbox is closed and every admitted request is done.
+    pub async fn serve(&self, clock: &dyn Clock) {
+        let mailbox = &self.shard.shared.mailboxes()[self.shard.index];
+        // Tasks are first polled in the order of arrival, so they queue for their key locks in that
+        // order.
+        let mut tasks = FuturesUnordered::new();
+        let (mut idle_timer, mut alarm) = (None, Alarm::default());
+        poll_fn(|cx| {
+            let closing = mailbox.is_closing();
+            while let Some((request, credits)) = mailbox.inbox.receive() {
+                tasks.push(self.handle(request, credits));
+            }
+            self.shard.tick_began.set(Instant::now());
+            self.under_way.set(tasks.len());
+            let mut refund = Credits::default();
+            while let Poll::Ready(Some(credits)) = tasks.poll_next_unpin(cx) {
+                refund.add(credits);
+                if refund.write_bytes() >= TICK_WRITE_BYTES {
+                    cx.waker().wake_by_ref();
+                    break;
+                }
+            }
+            mailbox.refund(refund);
+            self.tidy_memory(&mut idle_timer, clock, cx);
+            if !closing && !self.is_expiring.get() && alarm.poll(&self.shard, clock, cx).is_ready()
+            {
+                self.is_expiring.set(true);
+                tasks.push(self.handle(Request::Expire, Credits::default()));
+                cx.waker().wake_by_ref();
+            }
+            if closing && tasks.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+        self.handles.release_all();
+        // The clock may be set back before the next open.
+        if self.shard.disk.is_persistent() {
+            self.expirer.expire_on_disk(self.shard.shared.calendar.now()).await;
+        }
+    }
+
+    fn tidy_memory(
+        &self,
+        idle_timer: &mut Option<LocalBoxFuture<'static, ()>>,
+        clock: &dyn Clock,
+        cx: &mut Context<'_>,
+    ) {
+        let mut memory = self.shard.memory.borrow_mut();
+        memory.tidy();
+        while memory.has_spare()
+            && idle_timer.get_or_insert_with(|| clock.sleep(SPARE_LIFE)).poll_unpin(cx).is_ready()
+        {
+            *idle_timer = None;
+            memory.release_idle();
+        }
+        if self.shard.shared.ledger.has_too_much_spare() {
+            let peers = self.shard.shared.mailboxes().iter().enumerate();
+            for (_, mailbox) in peers.filter(|&(peer, _)| peer != self.shard.index) {
+                mailbox.inbox.ring();
+            }
+        }
+    }
+
+    /// Every request is a task of this future's size, so only the common ones are inline.
+    async fn handle(&self, request: Request, credits: Credits) -> Credits {
+        let (timed, began) = (Timed::of(&request), self.shard.tick_began.get());
+        match request {
+            Request::Get { target, extent, reply } => {
+                self.answer_about(reply, self.reads.get(&target, extent).await, "get", &target)
+            }
+            Request::Put { put, data, unsettled, reply } => {
+                let stored = self.writes.put(&put, data).await;
+                drop(unsettled);
+                self.answer_about(reply, stored, "put", &put.target);
+            }
+            other => Box::pin(self.handle_other(other)).await,
+        }
+        if let Some(timed) = timed {
+            self.shard.time(timed, began);
+        }
+        if self.shard.memory.borrow().has_retired() {
+            Box::pin(self.spiller.dispose()).await;
+        }
+        credits
+    }
+
+    async fn handle_other(&self, request: Request) {
+        match request {
+            Request::Get { .. } | Request::Put { .. } => unreachable!("these are handled inline"),
+            Request::Status { target, reply } => {
+                self.answer(reply, Ok(self.reads.status(&target).await))
+            }
+            Request::Remove { target, tier, only, reply } => {
+                let removed = self.writes.remove(&target, tier, only).await;
+                // The caller may count on the memory being free.
+                self.spiller.dispose().await;
+                self.answer_about(reply, removed, "remove", &target)
+            }
+            Request::List { prefix, tier, only_earlier, reply } => {
+                self.answer(reply, Ok(self.reads.list(&prefix, tier, only_earlier).await))
+            }
+
+            Request::GetFromMemory { target, reply } => {
+                self.answer(reply, Ok(self.reads.get_from_memory(&target).await))
+            }
+            Request::GetFromDisk { target, reply } => {
+                self.answer_about(reply, self.reads.get_from_disk(&target).await, "get", &target)
+            }
+            Request::Reserve { demand, need, reply } => {
+                self.answer(reply, self.budget.reserve(demand, need, None).await)
+            }
+            Request::CommitContents { put, contents, reply } => self.answer_about(
+                reply,
+                self.writes.commit_contents(&put, *contents).await,
+                "put",
+                &put.target,
+            ),
+            Request::CommitFile { put, path, reply } => self.answer_about(
+                reply,
+                self.writes.commit_file(&put, &path).await,
+                "put",
+                &put.target,
+            ),
+
+            Request::Open { target, reply } => {
+                self.answer_about(reply, self.handles.open_reader(&target).await, "get", &target)
+            }
+            Request::ReadOpened { handle, range, reply } => {
+                self.answer(reply, self.handles.read_opened(&handle, range).await)
+            }
+            Request::BeginUpload { target, level, reply } => {
+                self.answer_about(
+                    reply,
+                    self.handles.begin_upload(&target, level).await,
+                    "put",
+                    &target,
+                );
+            }
+            Request::Append { handle, data, reply } => {
+                self.answer(reply, self.handles.append(&handle, data).await)
+            }
+            Request::CommitUpload { handle, put, reply } => {
+                self.answer_about(
+                    reply,
+                    self.handles.commit_upload(&handle, &put).await,
+                    "put",
+                    &put.target,
+                );
+            }
+            Request::Release { key } => self.handles.release(key),
+
+            Request::SetState { target, data, reply } => self.answer_about(
+                reply,
+                self.writes.set_state(&target, data).await,
+                "update",
+                &target,
+            ),
+            Request::LoadStates { prefix, reply } => {
+                self.answer(reply, Ok(self.reads.load_states(&prefix).await))
+            }
+
+            Request::Flush { reply } => {
+                // Puts that nobody waits for may still be ahead of it.
+                self.shard.locks.wait_for_all(|| ()).await;
+                self.answer(reply, self.shard.disk.log.flush().await);
+            }
+            Request::Compact { reply } => {
+                self.answer(reply, self.shard.disk.reclaimer.compact().await)
+            }
+            Request::Audit { repair: false, reply } => {
+                self.answer(reply, self.shard.disk.recovery.audit().await)
+            }
+            Request::Audit { repair: true, reply } => {
+                self.answer(reply, self.shard.disk.recovery.repair().await)
+            }
+            Request::Verify { target, repair, reply } => self.answer_about(
+                reply,
+                self.reads.verify(&target, repair).await,
+                "verify",
+                &target,
+            ),
+            Request::Stats { reply } => {
+                self.answer(reply, Ok(self.shard.report(self.under_way.get() - 1)))
+            }
+            Request::Expire => {
+                self.expirer.expire().await;
+                self.is_expiring.set(false);
+            }
+
+            Request::Survey { wanted, reply } => {
+                self.answer(reply, Ok(self.budget.survey(wanted).await))
+            }
+            Request::Reclaim { wanted, reply } => {
+                self.answer(reply, self.budget.reclaim(wanted).await)
+            }
+        }
+    }
+
+    fn answer<T>(&self, reply: Reply<T>, result: Result<T>) {
+        // A caller that has gone no longer needs its answer.
+        let _ = reply.send(result.inspect_err(|error| self.shard.count_error(error)));
+    }
+
+    fn answer_about<T>(
+        &self,
+        reply: Reply<T>,
+        result: Result<T>,
+        operation: &'static str,
+        target: &Target,
+    ) {
+        self.answer(reply, result.map_err(|error| error.during(operation, &target.id)));
+    }
+}

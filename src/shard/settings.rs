@@ -1,0 +1,34 @@
+//! The settings that all shards have, and the details of one shard's thread.
+
+use std::time::Duration;
+
+use crate::StorageLevel;
+use crate::disk::{DiskSettings, Durability};
+use crate::io::Access;
+use crate::stats::IoPath;
+
+#[derive(Clone, Copy)]
+pub(crate) struct ShardSettings {
+    pub memory_budget: u64,
+    pub max_get_size: u64,
+    pub busy_poll: Duration,
+    pub read_poll: Duration,
+    pub access: Access,
+    pub disk: DiskSettings,
+}
+
+impl ShardSettings {
+    /// A persistent store writes through, so only a scratch store spills.
+    pub fn starts_in_memory(&self, level: StorageLevel) -> bool {
+        !level.uses_disk() || (level.uses_memory() && self.disk.durability == Durability::Scratch)
+    }
+}
+
+/// The details of a shard's thread, which appear in the statistics.
+#[derive(Clone)]
+pub(crate) struct ShardInfo {
+    pub index: usize,
+    pub cpu: Option<usize>,
+    pub io: IoPath,
+    pub io_fallback: Option<String>,
+}

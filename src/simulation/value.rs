@@ -1,0 +1,62 @@
+//! The values that the workload puts.
+
+use std::cmp::Ordering;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::{PutOptions, StorageLevel};
+
+/// Every payload is a part of this, so making one costs nothing.
+static NOISE: LazyLock<Bytes> = LazyLock::new(|| {
+    let mut noise = vec![0; 4 << 20];
+    fastrand::Rng::with_seed(0).fill(&mut noise);
+    noise.into()
+});
+
+/// What one put stores. No two have the same number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Value {
+    pub number: usize,
+    pub len: usize,
+    pub metadata_len: usize,
+    pub level: StorageLevel,
+    pub ttl: Option<Duration>,
+    /// It may expire or be evicted at any time.
+    pub is_mortal: bool,
+    pub is_protected: bool,
+    pub shape_len: usize,
+}
+
+impl Value {
+    pub fn bytes(self) -> Bytes {
+        NOISE.slice(self.number * 61 % (1 << 20)..).slice(..self.len)
+    }
+
+    pub fn options(self) -> PutOptions {
+        let mut options = PutOptions::new(self.level).metadata(self.metadata()).shape(self.shape());
+        options.is_protected = self.is_protected;
+        self.ttl.into_iter().fold(options, PutOptions::ttl)
+    }
+
+    pub fn shape(self) -> Bytes {
+        NOISE.slice(self.number + 1..).slice(..self.shape_len)
+    }
+
+    pub fn metadata(self) -> Bytes {
+        NOISE.slice(self.number..).slice(..self.metadata_len)
+    }
+}
+
+impl Ord for Value {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.number.cmp(&other.number)
+    }
+}
+
+impl PartialOrd for Value {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
