@@ -199,9 +199,9 @@ impl Trial<'_> {
         // A cache makes its journals before it deletes what a crash has left.
         let journals =
             if self.scenario.is_cache { self.layout.shards as u64 * (64 << 10) } else { 0 };
-        // A store that opens above its quota may grow only by a small segment of removals.
+        // A store that opens above its quota may grow only by two small segments of removals.
         let most = self.scenario.quota(&self.layout).map(|quota| match self.used_bytes() {
-            used if used + journals > quota => used + journals + (64 << 10),
+            used if used + journals > quota => used + journals + (128 << 10),
             _ => quota,
         });
         // A cache may overdraw it to evict, until a changed layout has its reserves.
@@ -258,7 +258,12 @@ impl Trial<'_> {
         self.set_faults(life.has_faults && self.random.borrow_mut().bool());
         if let Err(error) = process.run(process.opened(), watch)? {
             let model = self.model.borrow();
-            if !(error.kind() == ErrorKind::Corrupt && model.damage.misdirected) {
+            // A crash can tear one copy of a manifest just after a bit has flipped in the other.
+            let is_flipped = |path: &Path| {
+                is_manifest(path) && self.flipped.borrow().contains(&path.with_extension(""))
+            };
+            let has_cause = model.damage.misdirected || error.path().is_some_and(is_flipped);
+            if !(error.kind() == ErrorKind::Corrupt && has_cause) {
                 model.excuse(&error);
             }
             return Continue(());
@@ -355,6 +360,9 @@ impl Trial<'_> {
         let largest_block = self.scenario.sizes.iter().map(|sizes| sizes.end).max().unwrap_or(0);
         let Layout { shards, segment_size, dirs, .. } = &self.layout;
         let open = (*segment_size).max((largest_block + 6 * PAGE) as u64);
+        // In a full store, an open segment can be as large as the one of an earlier layout that it replaced.
+        let may_be_inherited = self.scenario.limit.is_some() && self.scenario.restlessness > 0.0;
+        let open = open.max(if may_be_inherited { (2 << 20) + PAGE as u64 } else { 0 });
         let bound = *shards as u64 * (segment_size + dirs.len() as u64 * open);
         let allocated: u64 = segments.iter().map(|(_, len)| len).sum();
         assert!(allocated <= bound, "{allocated} bytes are left, above {bound}: {segments:?}");

@@ -13,6 +13,8 @@ use crate::{Error, ErrorKind, Result};
 /// Room for the most directories, each with the longest path.
 const MAX_MANIFEST_BYTES: u64 = 4200 * MAX_DIRS as u64;
 
+const MAX_READS: usize = 4;
+
 pub(in crate::disk) struct ManifestFiles {
     root: PathBuf,
     /// The newer of the intact copies.
@@ -36,11 +38,7 @@ impl ManifestFiles {
         };
         let mut read_error = None;
         for (copy, path) in MANIFESTS.map(|name| root.join(name)).into_iter().enumerate() {
-            let mut outcome = read_copy(io, buffers, &path).await;
-            // One bad read may be the cable's fault, and not the file's.
-            if !matches!(outcome, Ok(Ok(_))) {
-                outcome = read_copy(io, buffers, &path).await;
-            }
+            let outcome = read_copy(io, buffers, &path).await;
             let too_new = |message: String| Error::new(ErrorKind::Unsupported, message).at(&path);
             match outcome {
                 Ok(Ok(manifest)) => {
@@ -116,18 +114,32 @@ pub(in crate::disk) async fn mark_epoch(io: &Io, root: &Path, epoch: u32) -> Res
     }
 }
 
+/// One bad read may be the cable's fault, so a copy is damaged only if two reads give the same bytes.
 async fn read_copy(
     io: &Io,
     buffers: &Buffers,
     path: &Path,
 ) -> Result<Result<Manifest, Unreadable>> {
-    let file = match io.open(path, OpenMode { create: false, direct: false }).await {
-        Err(error) if error.is_os(NotFound) => return Ok(Err(Unreadable::Damaged)),
-        opened => opened?,
+    let read = async || {
+        let file = io.open(path, OpenMode { create: false, direct: false }).await?;
+        let len = io.len(&file).await?.min(MAX_MANIFEST_BYTES);
+        let (buffer, count) = io.read(&file, 0, buffers.take(len as usize)?).await?;
+        Ok::<_, Error>(buffer[..count].to_vec())
     };
-    let len = io.len(&file).await?.min(MAX_MANIFEST_BYTES);
-    let (buffer, count) = io.read(&file, 0, buffers.take(len as usize)?).await?;
-    Ok(Manifest::decode(&buffer[..count]))
+    let mut last = None;
+    let mut failure =
+        Error::new(ErrorKind::Io, "the device gives other bytes at each read").at(path);
+    for _ in 0..MAX_READS {
+        match read().await {
+            Ok(bytes) => match Manifest::decode(&bytes) {
+                Err(Unreadable::Damaged) if last.as_ref() != Some(&bytes) => last = Some(bytes),
+                decoded => return Ok(decoded),
+            },
+            Err(error) if error.is_os(NotFound) => return Ok(Err(Unreadable::Damaged)),
+            Err(error) => failure = error,
+        }
+    }
+    Err(failure)
 }
 
 /// The epoch and quota of the cache whose folder is `root`, if it is one. `read` gives the start of a
