@@ -29,6 +29,8 @@ fn cached(engine: &Engine) -> Vec<usize> {
 /// The bytes of the blocks that are there, once eviction is at rest.
 fn cached_bytes(engine: &Engine, quota: usize) -> usize {
     wait_until(|| engine.stats().unwrap().disk_used as usize <= quota - quota / 16);
+    // This waits for an eviction that another shard had already begun.
+    engine.compact().unwrap();
     total(engine, |shard| shard.disk_bytes) as usize
 }
 
