@@ -202,6 +202,8 @@ impl Trial<'_> {
         // A store that opens above its quota may grow only by two small segments of removals.
         let most = self.scenario.quota(&self.layout).map(|quota| match self.used_bytes() {
             used if used + journals > quota => used + journals + (128 << 10),
+            // A new directory has no reserve yet.
+            _ if self.scenario.restlessness > 0.0 => quota + (128 << 10),
             _ => quota,
         });
         // A cache may overdraw it to evict, until a changed layout has its reserves.
