@@ -17,7 +17,8 @@ pub struct Blockyard {
 
 impl Blockyard {
     pub async fn open(setup: Setup, variant: Contender) -> Result<Self> {
-        let config = Config::new().scratch()
+        let config = Config::new()
+            .scratch()
             .dir(setup.dir)
             .memory(setup.memory_bytes as u64)
             .shards(if variant == Contender::OneShard { 1 } else { CORES })
