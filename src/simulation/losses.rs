@@ -106,7 +106,13 @@ impl Aftermath<'_> {
         process.finish(async |engine| {
             opened.await?;
             for (id, name) in self.scenario.ids.iter().enumerate() {
-                let block = engine.get(name).await?;
+                // Lost records can uncover a protected version whose blob file has been deleted.
+                let is_protected = |(of, value): (usize, Value)| of == id && value.is_protected;
+                let may_be_gone = self.scenario.is_cache && self.model.values().any(is_protected);
+                let block = match engine.get(name).await {
+                    Err(error) if error.kind() == ErrorKind::Corrupt && may_be_gone => continue,
+                    block => block?,
+                };
                 let is_it =
                     |value: &Value| block.as_ref().is_some_and(|block| *block == value.bytes()[..]);
                 let values = self.model.values().filter(|it| it.0 == id).map(|it| it.1);
