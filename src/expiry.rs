@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
-use rustix::time::{ClockId, clock_gettime};
+use nix::time::ClockId;
 
 /// The time of day, which unlike a shard's timers means the same after a restart. It follows the
 /// system's clock forward but never back: from there it goes on at the same pace, and stays ahead.
@@ -35,7 +35,8 @@ impl Calendar {
     pub fn system() -> Self {
         Self::new(|| Reading {
             time_of_day: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
-            uptime: clock_gettime(ClockId::Boottime).try_into().unwrap_or_default(),
+            // rustix's way to this clock crashes under valgrind.
+            uptime: ClockId::CLOCK_BOOTTIME.now().map(Duration::from).unwrap_or_default(),
         })
     }
 
