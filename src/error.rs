@@ -171,19 +171,11 @@ impl Error {
     /// Whether the host refused this process a descriptor, a thread, memory or a file's size. That says
     /// nothing about the disk.
     pub(crate) fn is_host_limit(&self) -> bool {
+        use libc::{EAGAIN, ECANCELED, EFBIG, EINTR, EMFILE, ENFILE, ENOBUFS, ENOMEM};
         let code = self.io_error().and_then(io::Error::raw_os_error);
         matches!(
             code,
-            Some(
-                libc::EMFILE
-                    | libc::ENFILE
-                    | libc::ENOMEM
-                    | libc::EAGAIN
-                    | libc::EINTR
-                    | libc::ECANCELED
-                    | libc::ENOBUFS
-                    | libc::EFBIG
-            )
+            Some(EMFILE | ENFILE | ENOMEM | EAGAIN | EINTR | ECANCELED | ENOBUFS | EFBIG)
         )
     }
 
@@ -235,12 +227,7 @@ impl From<Error> for io::Error {
             ErrorKind::AlreadyExists => io::ErrorKind::AlreadyExists,
             ErrorKind::NoStore | ErrorKind::Missing => io::ErrorKind::NotFound,
             ErrorKind::Unsupported => io::ErrorKind::Unsupported,
-            ErrorKind::Io
-            | ErrorKind::Lost
-            | ErrorKind::Stopped
-            | ErrorKind::Panicked
-            | ErrorKind::Loader
-            | ErrorKind::ReceiverFailed => io::ErrorKind::Other,
+            _ => io::ErrorKind::Other,
         };
         io::Error::new(kind, error)
     }

@@ -63,7 +63,8 @@ pub use level::{MemoryMode, PutOptions, StorageLevel};
 pub use size::parse_size;
 pub use stats::Stats;
 
-/// Runs the README's example as a test.
+/// Runs the examples of the README and of the page on typed values as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/values.md")]
 struct Readme;

@@ -62,11 +62,8 @@ impl<T: Clone> SingleFlight<T> {
     }
 
     pub fn void_where(&self, chosen: impl Fn(&BlockId) -> bool) {
-        self.0
-            .table
-            .lock()
-            .extract_if(|id, _| chosen(id))
-            .for_each(|(_, (validity, _))| validity.void());
+        let mut table = self.0.table.lock();
+        table.extract_if(|id, _| chosen(id)).for_each(|(_, (validity, _))| validity.void());
     }
 }
 

@@ -36,7 +36,8 @@ unsafe impl Send for Mapping {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Mapping {}
 
-/// What one arena's pieces share. Arenas on one mapping would otherwise fight over its count of owners.
+/// The state that one arena's pieces share. Each arena has its own, so that shards do not contend
+/// for the mapping's reference count.
 pub(super) struct Region {
     pub mapping: Arc<Mapping>,
     /// The ranges of dropped pieces, which only the owning shard makes free again.
@@ -90,11 +91,8 @@ impl Mapping {
         if start < end {
             // SAFETY: the range lies in the mapping, and the caller vouches that nobody reads it.
             unsafe {
-                libc::madvise(
-                    self.base.add(start).as_ptr().cast(),
-                    end - start,
-                    libc::MADV_DONTNEED,
-                )
+                let address = self.base.add(start).as_ptr().cast();
+                libc::madvise(address, end - start, libc::MADV_DONTNEED)
             };
         }
     }
@@ -112,7 +110,8 @@ pub(crate) struct Piece {
     region: Arc<Region>,
     offset: usize,
     len: usize,
-    /// What goes back to the arena, which tells a cell from a run of pages by it.
+    /// The length that is returned to the arena, which tells from it whether this was a cell or a
+    /// run of pages.
     held: usize,
 }
 

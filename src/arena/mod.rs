@@ -122,7 +122,8 @@ impl Arena {
                 break;
             }
             if self.warm.pages() > 0 {
-                // Warm and cold neighbours join only once both are cold.
+                // A warm run and a cold run beside it are merged only when both are in the cold
+                // set.
                 self.trim(0);
                 continue;
             }
@@ -134,7 +135,7 @@ impl Arena {
             self.pages += run.len();
             let taken = len.min(run.len() * PAGE);
             if Class::of(taken).is_some() {
-                // A piece this short must be a cell.
+                // The rest is short enough for a cell, which the next pass cuts from this run.
                 self.warm.insert(run);
                 continue;
             }
@@ -167,10 +168,8 @@ impl Arena {
             && let Some(run) = self.warm.take_longest()
         {
             let excess = self.warm.pages() + run.len() - keep_bytes / PAGE;
-            let (kept, run) = {
-                let middle = run.end - excess.min(run.len());
-                (run.start..middle, middle..run.end)
-            };
+            let middle = run.end - excess.min(run.len());
+            let (kept, run) = (run.start..middle, middle..run.end);
             if !kept.is_empty() {
                 self.warm.insert(kept);
             }
@@ -184,13 +183,8 @@ impl Arena {
     /// Starts working out what dropping some pieces would do for an allocation of `len` bytes.
     pub fn forecast(&self, len: usize) -> Forecast<'_> {
         let wanted_cell = Class::of(len).filter(|_| self.cost(len) > 0);
-        Forecast {
-            arena: self,
-            wanted_cell,
-            cell_freed: false,
-            cells_dropped: BTreeMap::new(),
-            pages: 0,
-        }
+        let (cell_freed, cells_dropped, pages) = Default::default();
+        Forecast { arena: self, wanted_cell, cell_freed, cells_dropped, pages }
     }
 
     fn take_run(&mut self, pages: usize) -> Option<Range<usize>> {
@@ -227,7 +221,8 @@ impl Forecast<'_> {
         self.cell_freed |= self.wanted_cell == Some(class);
     }
 
-    /// A free cell of the wanted class is as good as the page that it saves.
+    /// The bytes that would be freed. A freed cell of the wanted size counts as a page, since the
+    /// allocation then needs no new one.
     pub fn gain_bytes(&self) -> usize {
         self.pages.max(self.cell_freed.into()) * PAGE
     }

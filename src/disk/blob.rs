@@ -14,11 +14,11 @@ use super::file_cache::Descriptor;
 use super::format::body::CHUNK;
 use super::format::{Serial, body, names};
 use super::placement::Slot;
-use super::space::allotment::Allotment;
+use super::space::Allotment;
 use crate::arena::{PAGE, Piece};
 use crate::io::{OpenMode, Written};
 use crate::limits::MAX_BLOCK_BYTES;
-use crate::stats::DiskUsage;
+
 use crate::{Error, ErrorKind, Result};
 
 /// The largest write. Each is a whole number of checksum chunks.
@@ -91,12 +91,8 @@ impl Drop for BlobFile {
     fn drop(&mut self) {
         if self.is_garbage.get() {
             let (path, allotment) = (std::mem::take(&mut self.path), self.allotment.take());
-            self.garbage.files.borrow_mut().push(GarbageFile {
-                name: self.name,
-                dir: self.dir,
-                path,
-                allotment,
-            });
+            let file = GarbageFile { name: self.name, dir: self.dir, path, allotment };
+            self.garbage.files.borrow_mut().push(file);
             self.garbage.added.notify_one();
         }
     }
@@ -120,16 +116,8 @@ impl BlobFiles {
     pub fn adopt(&self, name: Serial, (dir, path): (usize, PathBuf), size: u64) -> BlobFile {
         let allotment = self.ctx.dirs.space.allotment();
         allotment.set(size.next_multiple_of(PAGE as u64));
-        BlobFile {
-            name,
-            dir,
-            path,
-            size,
-            alias: Mutex::new(None),
-            is_garbage: false.into(),
-            allotment,
-            garbage: self.garbage.clone(),
-        }
+        let ((alias, is_garbage), garbage) = (Default::default(), self.garbage.clone());
+        BlobFile { name, dir, path, size, alias, is_garbage, allotment, garbage }
     }
 
     /// Where a file for `id` belongs.
@@ -162,9 +150,10 @@ impl BlobFiles {
         let mode = OpenMode { create: true, ..ctx.dirs.mode(slot.dir) };
         ctx.descriptors.get(&ctx.io, name, &own.path, mode).await?;
         own.is_garbage.set(true);
+        let (ctx, permits) = (ctx.clone(), self.write_permits.clone());
         Ok(FileWriter {
-            ctx: ctx.clone(),
-            permits: self.write_permits.clone(),
+            ctx,
+            permits,
             own,
             crcs: Vec::new(),
             partial: None,
@@ -314,10 +303,7 @@ impl FileWriter {
         let bytes = Bytes::from_owner(InFlight { buffer, _permit: permit }).slice(..padded);
         let descriptor = self.own.open(&self.ctx).await?;
         self.writes.push_back(self.ctx.io.write(&descriptor.file, self.own.size, bytes));
-        self.ctx.count(
-            self.own.dir,
-            DiskUsage { written_bytes: padded as u64, ..DiskUsage::default() },
-        );
+        self.ctx.count(self.own.dir, |usage| usage.written_bytes += padded as u64);
         self.own.size += len as u64;
         Ok(())
     }

@@ -11,12 +11,10 @@ use tokio::sync::{Mutex, Notify};
 
 use super::dirs::Directories;
 use super::file_cache::{Descriptor, FileCache};
-use super::format::Serial;
-use super::format::record::Record;
+use super::format::{Record, Serial};
 use super::segment::{Phase, Segment, SegmentFile};
 use super::settings::{DiskSettings, Durability};
-use super::space::allocator::Allocator;
-use super::space::pressure::Pressure;
+use super::space::{Allocator, Pressure};
 use crate::io::{Buffers, Io, Root};
 use crate::stats::{DiskUsage, Latency};
 use crate::{Error, Result};
@@ -32,7 +30,7 @@ pub(super) struct Context {
     pub descriptors: FileCache,
     pub segments: RefCell<Slab<Rc<Segment>>>,
     /// The I/O done in each directory.
-    pub traffic: Vec<Cell<DiskUsage>>,
+    pub traffic: RefCell<Vec<DiskUsage>>,
     /// How long reads of blocks, and syncs, have taken in each directory.
     pub reads: RefCell<Vec<Latency>>,
     pub syncs: RefCell<Vec<Latency>>,
@@ -55,7 +53,7 @@ impl Context {
         Ok(Self {
             shard,
             settings,
-            traffic: dirs.roots.iter().map(|_| Cell::default()).collect(),
+            traffic: vec![DiskUsage::default(); dirs.roots.len()].into(),
             reads: vec![Latency::default(); dirs.roots.len()].into(),
             syncs: vec![Latency::default(); dirs.roots.len()].into(),
             allocator: Allocator { io: io.clone(), space: dirs.space.clone(), settings },
@@ -108,8 +106,8 @@ impl Context {
     }
 
     #[inline]
-    pub fn count(&self, dir: usize, traffic: DiskUsage) {
-        self.traffic[dir].update(|total| total.plus(traffic));
+    pub fn count(&self, dir: usize, change: impl FnOnce(&mut DiskUsage)) {
+        change(&mut self.traffic.borrow_mut()[dir]);
     }
 
     /// Runs a sync, and stops writes to `dir` if its device fails it.
@@ -141,7 +139,7 @@ impl Context {
     pub fn count_error(&self, error: &Error) {
         let is_there = |root: &Root| error.path().is_some_and(|path| path.starts_with(&root.path));
         if let Some(dir) = self.dirs.roots.iter().position(is_there) {
-            self.count(dir, DiskUsage { errors: 1, ..DiskUsage::default() });
+            self.count(dir, |usage| usage.errors += 1);
         }
     }
 

@@ -32,12 +32,8 @@ pub(super) struct Descriptor {
 impl FileCache {
     pub fn new(limit: usize) -> Self {
         let permits = Arc::new(Semaphore::new(limit));
-        Self {
-            cached: RefCell::default(),
-            ages: RefCell::default(),
-            capacity: limit / 4 * 3,
-            permits,
-        }
+        let (cached, ages) = Default::default();
+        Self { cached, ages, capacity: limit / 4 * 3, permits }
     }
 
     pub async fn get(

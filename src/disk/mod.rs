@@ -48,8 +48,7 @@ pub(crate) use self::dirs::manifests::remembered_quota;
 pub(crate) use self::format::Serial;
 pub(crate) use self::format::names::is_safe_file_name;
 use self::index::BlockIndex;
-pub(crate) use self::index::key::Name;
-pub(crate) use self::index::staged::Staged;
+pub(crate) use self::index::{Name, Staged};
 use self::log::Log;
 pub(crate) use self::placement::Placement;
 use self::read::Reader;
@@ -91,11 +90,14 @@ impl DiskStore {
             Rc::new(Context::new(shard, settings, store.dirs.clone(), store.pressure.clone(), io)?);
         let index = Rc::new(BlockIndex::new(&ctx, hasher.clone(), calendar));
         let (log, blobs) = (Rc::new(Log::new(&ctx)), Rc::new(BlobFiles::new(ctx.clone())));
-        let reader = Rc::new(Reader::new(&ctx, &index, &log));
-        let writer = Rc::new(Writer::new(&ctx, &index, &log, &blobs));
+        let reader = Rc::new(Reader::new(ctx.clone(), index.clone(), log.clone()));
+        let writer = Rc::new(Writer::new(ctx.clone(), index.clone(), log.clone(), blobs.clone()));
         let reclaimer = Reclaimer::new(&ctx, &index, &log, &reader, &writer, &blobs);
-        let recovery =
-            Recovery::new(&ctx, &index, &log, &writer, &blobs, &reclaimer.compactor, store);
+        let recovery = {
+            let (ctx, index, log, writer) =
+                (ctx.clone(), index.clone(), log.clone(), writer.clone());
+            Recovery::new(ctx, index, log, writer, blobs, reclaimer.compactor.clone(), store)
+        };
         let disk = Self { ctx, index, log, reader, writer, reclaimer, recovery };
         disk.recovery.recover(hasher).await?;
         Ok(disk)
@@ -118,11 +120,8 @@ impl DiskStore {
         let log_tasks = FuturesUnordered::new();
         for log_writer in &self.log.log_writers {
             log_tasks.push(log_writer.complete_writes().boxed_local());
-            log_tasks.push(
-                log_writer
-                    .seal_segments(|is_sealed| self.reclaimer.after_seal(is_sealed))
-                    .boxed_local(),
-            );
+            let after_seal = |is_sealed| self.reclaimer.after_seal(is_sealed);
+            log_tasks.push(log_writer.seal_segments(after_seal).boxed_local());
         }
         if let Durability::Interval(interval) = self.ctx.settings.durability {
             log_tasks.push(self.log.sync_after_changes(clock, interval).boxed_local());
@@ -162,16 +161,15 @@ impl DiskStore {
         if !self.ctx.is_persistent() {
             return Ok(());
         }
-        let sealed: Result<()> = Result::from_iter(
-            join_all(self.log.log_writers.iter().map(|log_writer| log_writer.seal())).await,
-        );
+        let seals = self.log.log_writers.iter().map(|log_writer| log_writer.seal());
+        let sealed: Result<()> = join_all(seals).await.into_iter().collect();
         // A failed directory does not prevent a clean stop, since its changes are in doubt either
         // way.
         let finished = match self.log.make_durable().await {
             Ok(()) => self.ctx.dirs.finish_shard(&self.ctx.io, &self.ctx.buffers).await,
             unsettled => unsettled,
         };
-        sealed.and(finished).and(self.reclaimer.reap().await)
+        sealed.and(finished).and(self.reclaimer.reaper.reap().await)
     }
 
     pub fn is_persistent(&self) -> bool {

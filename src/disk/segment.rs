@@ -13,7 +13,7 @@ use super::dirs::inventory::Marker;
 use super::format::Serial;
 use super::format::names::{MarkerState, SEGMENTS, SegmentName};
 use super::placement::Placement;
-use super::space::allotment::Allotment;
+use super::space::Allotment;
 use crate::arena::PAGE;
 
 /// A segment's file. One written under another layout holds ids of every shard, so all share it.

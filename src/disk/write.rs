@@ -14,15 +14,12 @@ use tokio::sync::{Notify, Semaphore};
 use super::blob::{BlobFiles, FileWriter};
 use super::context::Context;
 use super::format::body::join_metadata;
-use super::format::record::{Extension, FileRef, Namespace, Put, Record, is_protected};
-use super::format::{Serial, names};
-use super::index::BlockIndex;
-use super::index::key::Name;
-use super::index::staged::Staged;
+use super::format::{Extension, FileRef, Namespace, Put, Record, Serial, is_protected, names};
+use super::index::{BlockIndex, Name, Staged};
 use super::log::Log;
 use super::segment::Hold;
 use super::settings::Durability;
-use super::space::reserve::Priority;
+use super::space::Priority;
 use crate::{BlockId, Error, ErrorKind, Result, StorageLevel};
 
 /// Blob files written at once for blocks that are already in hand. Each takes a descriptor.
@@ -56,19 +53,13 @@ pub(crate) struct Attributes<'a> {
 
 impl Writer {
     pub(super) fn new(
-        ctx: &Rc<Context>,
-        index: &Rc<BlockIndex>,
-        log: &Rc<Log>,
-        blobs: &Rc<BlobFiles>,
+        ctx: Rc<Context>,
+        index: Rc<BlockIndex>,
+        log: Rc<Log>,
+        blobs: Rc<BlobFiles>,
     ) -> Self {
-        Self {
-            ctx: ctx.clone(),
-            index: index.clone(),
-            log: log.clone(),
-            blobs: blobs.clone(),
-            file_puts: Semaphore::new(FILE_PUTS),
-            throttle: Throttle::default(),
-        }
+        let (file_puts, throttle) = (Semaphore::new(FILE_PUTS), Throttle::default());
+        Self { ctx, index, log, blobs, file_puts, throttle }
     }
 
     pub async fn stage_put<'a>(
@@ -186,10 +177,7 @@ impl Writer {
     /// survive.
     pub fn check_sound(&self, id: &BlockId) -> Result<()> {
         let (dirs, preferred) = (&self.ctx.dirs, self.ctx.settings.placement.slot(id.as_str()).dir);
-        let home = self
-            .index
-            .locate(id.into())
-            .map(|location| self.ctx.segment(location.segment).file.dir);
+        let home = self.index.locate(id.into()).map(|it| self.ctx.segment(it.segment).file.dir);
         match self.ctx.is_persistent() {
             true => dirs.check_writable(home.unwrap_or(preferred)),
             false => Ok(()),
@@ -275,10 +263,8 @@ impl Writer {
                 Box::pin(self.ctx.dirs.upgrade(&self.ctx.io, &self.ctx.buffers)).await?;
             }
             if self.index.table().is_full() {
-                return Err(Error::new(
-                    ErrorKind::DiskFull,
-                    "the shard holds as many blocks as it can index",
-                ));
+                let message = "the shard holds as many blocks as it can index";
+                return Err(Error::new(ErrorKind::DiskFull, message));
             }
             self.throttle.wait_while_behind().await;
         }

@@ -76,13 +76,7 @@ pub struct BlockWriter(crate::BlockWriter);
 
 /// Blocks the calling thread on any of the engine's futures, for those that have no twin here.
 pub fn wait<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
-    if on_shard_thread() {
-        return Err(Error::invalid_input(
-            "a blocking call on a shard's thread; use the async engine",
-        ));
-    }
-    // Inside a tokio task that has spent its budget, tokio's channels would never become ready.
-    futures_lite::future::block_on(tokio::task::coop::unconstrained(future))
+    if on_shard_thread() { Err(would_deadlock()) } else { block_on(future) }
 }
 
 impl crate::Engine {
@@ -92,7 +86,44 @@ impl crate::Engine {
     }
 }
 
+/// Defines methods that wait for the asynchronous ones of the same name.
+macro_rules! twins {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty;)*) => {$(
+        #[doc = concat!("See [`crate::Engine::", stringify!($name), "`].")]
+        pub fn $name(&self, $($argument: $type),*) -> $output {
+            wait(self.0.$name($($argument),*))
+        }
+    )*};
+}
+
 impl Engine {
+    twins! {
+        fn stop() -> Result<()>;
+        fn put(
+            id: impl AsRef<str>, data: impl Into<Bytes>, options: impl Into<PutOptions>
+        ) -> Result<()>;
+        fn put_if_absent(
+            id: impl AsRef<str>, data: impl Into<Bytes>, options: impl Into<PutOptions>
+        ) -> Result<bool>;
+        fn get(id: impl AsRef<str>) -> Result<Option<Block>>;
+        fn get_range(id: impl AsRef<str>, range: impl RangeBounds<u64>) -> Result<Option<Block>>;
+        fn metadata(id: impl AsRef<str>) -> Result<Option<Bytes>>;
+        fn status(id: impl AsRef<str>) -> Result<Option<BlockStatus>>;
+        fn contains(id: impl AsRef<str>) -> Result<bool>;
+        fn size(id: impl AsRef<str>) -> Result<Option<u64>>;
+        fn remove(id: impl AsRef<str>) -> Result<bool>;
+        fn remove_prefix(prefix: &str) -> Result<u64>;
+        fn remove_rdd(rdd: u32) -> Result<u64>;
+        fn remove_shuffle(shuffle: u32) -> Result<u64>;
+        fn remove_broadcast(broadcast: u64) -> Result<u64>;
+        fn list(prefix: &str) -> Result<Vec<BlockId>>;
+        fn flush() -> Result<()>;
+        fn compact() -> Result<()>;
+        fn verify(progress: impl FnMut(&Verification)) -> Result<Verification>;
+        fn repair(progress: impl FnMut(&Verification)) -> Result<Verification>;
+        fn stats() -> Result<Stats>;
+    }
+
     /// See [`crate::Engine::open`].
     pub fn open(config: Config) -> Result<Self> {
         wait(crate::Engine::open(config)).map(Self)
@@ -101,31 +132,6 @@ impl Engine {
     /// The asynchronous handle to the same store.
     pub fn as_async(&self) -> &crate::Engine {
         &self.0
-    }
-
-    /// See [`crate::Engine::stop`].
-    pub fn stop(&self) -> Result<()> {
-        wait(self.0.stop())
-    }
-
-    /// See [`crate::Engine::put`].
-    pub fn put(
-        &self,
-        id: impl AsRef<str>,
-        data: impl Into<Bytes>,
-        options: impl Into<PutOptions>,
-    ) -> Result<()> {
-        wait(self.0.put(id, data, options))
-    }
-
-    /// See [`crate::Engine::put_if_absent`].
-    pub fn put_if_absent(
-        &self,
-        id: impl AsRef<str>,
-        data: impl Into<Bytes>,
-        options: impl Into<PutOptions>,
-    ) -> Result<bool> {
-        wait(self.0.put_if_absent(id, data, options))
     }
 
     /// See [`crate::Engine::put_many`].
@@ -156,20 +162,6 @@ impl Engine {
         self.0.writer(id, options).map(BlockWriter)
     }
 
-    /// See [`crate::Engine::get`].
-    pub fn get(&self, id: impl AsRef<str>) -> Result<Option<Block>> {
-        wait(self.0.get(id))
-    }
-
-    /// See [`crate::Engine::get_range`].
-    pub fn get_range(
-        &self,
-        id: impl AsRef<str>,
-        range: impl RangeBounds<u64>,
-    ) -> Result<Option<Block>> {
-        wait(self.0.get_range(id, range))
-    }
-
     /// See [`crate::Engine::get_many`].
     pub fn get_many(
         &self,
@@ -183,51 +175,6 @@ impl Engine {
         Ok(wait(self.0.reader(id))?.map(BlockReader))
     }
 
-    /// See [`crate::Engine::metadata`].
-    pub fn metadata(&self, id: impl AsRef<str>) -> Result<Option<Bytes>> {
-        wait(self.0.metadata(id))
-    }
-
-    /// See [`crate::Engine::status`].
-    pub fn status(&self, id: impl AsRef<str>) -> Result<Option<BlockStatus>> {
-        wait(self.0.status(id))
-    }
-
-    /// See [`crate::Engine::contains`].
-    pub fn contains(&self, id: impl AsRef<str>) -> Result<bool> {
-        wait(self.0.contains(id))
-    }
-
-    /// See [`crate::Engine::size`].
-    pub fn size(&self, id: impl AsRef<str>) -> Result<Option<u64>> {
-        wait(self.0.size(id))
-    }
-
-    /// See [`crate::Engine::remove`].
-    pub fn remove(&self, id: impl AsRef<str>) -> Result<bool> {
-        wait(self.0.remove(id))
-    }
-
-    /// See [`crate::Engine::remove_prefix`].
-    pub fn remove_prefix(&self, prefix: &str) -> Result<u64> {
-        wait(self.0.remove_prefix(prefix))
-    }
-
-    /// See [`crate::Engine::remove_rdd`].
-    pub fn remove_rdd(&self, rdd: u32) -> Result<u64> {
-        wait(self.0.remove_rdd(rdd))
-    }
-
-    /// See [`crate::Engine::remove_shuffle`].
-    pub fn remove_shuffle(&self, shuffle: u32) -> Result<u64> {
-        wait(self.0.remove_shuffle(shuffle))
-    }
-
-    /// See [`crate::Engine::remove_broadcast`].
-    pub fn remove_broadcast(&self, broadcast: u64) -> Result<u64> {
-        wait(self.0.remove_broadcast(broadcast))
-    }
-
     /// See [`crate::Engine::get_or_compute`]. The loader may run on any thread that waits for it.
     pub fn get_or_compute<B: Into<Bytes> + 'static, E: Into<BoxError> + 'static>(
         &self,
@@ -237,36 +184,6 @@ impl Engine {
     ) -> Result<Block> {
         wait(self.0.get_or_compute(id, options, || async { load() }))
     }
-
-    /// See [`crate::Engine::list`].
-    pub fn list(&self, prefix: &str) -> Result<Vec<BlockId>> {
-        wait(self.0.list(prefix))
-    }
-
-    /// See [`crate::Engine::flush`].
-    pub fn flush(&self) -> Result<()> {
-        wait(self.0.flush())
-    }
-
-    /// See [`crate::Engine::compact`].
-    pub fn compact(&self) -> Result<()> {
-        wait(self.0.compact())
-    }
-
-    /// See [`crate::Engine::verify`].
-    pub fn verify(&self, progress: impl FnMut(&Verification)) -> Result<Verification> {
-        wait(self.0.verify(progress))
-    }
-
-    /// See [`crate::Engine::repair`].
-    pub fn repair(&self, progress: impl FnMut(&Verification)) -> Result<Verification> {
-        wait(self.0.repair(progress))
-    }
-
-    /// See [`crate::Engine::stats`].
-    pub fn stats(&self) -> Result<Stats> {
-        wait(self.0.stats())
-    }
 }
 
 /// Runs a batch, or gives each of its items the reason why this thread may not wait.
@@ -274,15 +191,19 @@ fn wait_for_each<I: IntoIterator, T, F: Future<Output = Vec<Result<T>>>>(
     items: I,
     batch: impl FnOnce(I) -> F,
 ) -> Vec<Result<T>> {
-    let mut unsent = Some(items);
-    let results = wait(async {
-        Ok(match unsent.take() {
-            Some(items) => batch(items).await,
-            None => Vec::new(),
-        })
-    });
-    results
-        .unwrap_or_else(|error| unsent.into_iter().flatten().map(|_| Err(error.clone())).collect())
+    if on_shard_thread() {
+        return items.into_iter().map(|_| Err(would_deadlock())).collect();
+    }
+    block_on(batch(items))
+}
+
+fn would_deadlock() -> Error {
+    Error::invalid_input("a blocking call on a shard's thread; use the async engine")
+}
+
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    // Inside a tokio task that has spent its budget, tokio's channels would never become ready.
+    futures_lite::future::block_on(tokio::task::coop::unconstrained(future))
 }
 
 impl BlockReader {
@@ -306,7 +227,7 @@ impl io::Read for BlockReader {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         wait(poll_fn(|cx| self.0.poll_fill(cx)))?;
         let mut buffer = ReadBuf::new(buffer);
-        self.0.copy_in_hand(&mut buffer);
+        self.0.copy_buffered(&mut buffer);
         Ok(buffer.filled().len())
     }
 }
@@ -314,11 +235,11 @@ impl io::Read for BlockReader {
 impl io::BufRead for BlockReader {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         wait(poll_fn(|cx| self.0.poll_fill(cx)))?;
-        Ok(self.0.in_hand())
+        Ok(self.0.buffered())
     }
 
     fn consume(&mut self, count: usize) {
-        self.0.skip_in_hand(count);
+        self.0.skip_buffered(count);
     }
 }
 

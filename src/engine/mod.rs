@@ -1,4 +1,10 @@
 //! The public handle: configuration, routing, start and stop, readers and writers.
+//!
+//! [`Engine`] owns the threads, and a reference to what the shards share. It keeps no block's
+//! state: each call is answered from the shared index or sent to the shard that owns the id. The
+//! shards run until `stop`, or until the last handle is dropped.
+//!
+//! Users call it, and so do `storage` and `stream`.
 
 pub mod blocking;
 pub(crate) mod config;
@@ -135,7 +141,7 @@ impl Engine {
     /// A block's size, level and whereabouts. Asking does not count as a use of the block.
     pub async fn status(&self, id: impl AsRef<str>) -> Result<Option<BlockStatus>> {
         let (mailbox, target) = self.route(id.as_ref())?;
-        mailbox.call(Weight::Read, |reply| Request::Status { target, reply }).await
+        mailbox.call(Weight::Read, |reply| Request::Status(target, reply)).await
     }
 
     /// Whether a block exists.
@@ -190,28 +196,13 @@ impl Engine {
     }
 
     async fn start_read(&self, id: &str, extent: Extent) -> Answer<Option<Block>> {
-        match self.route(id) {
-            Ok((mailbox, target)) => {
-                mailbox.send(Weight::Read, |reply| Request::Get { target, extent, reply }).await
-            }
-            Err(error) => Answer::ready(Err(error)),
-        }
+        let get = |target, reply| Request::Get(target, extent, reply);
+        send_routed(self.route(id), Weight::Read, get).await
     }
 
     pub(crate) async fn start_remove(&self, id: &str, tier: Tier) -> Answer<bool> {
-        match self.route(id) {
-            Ok((mailbox, target)) => {
-                mailbox
-                    .send(Weight::Write(0), |reply| Request::Remove {
-                        target,
-                        tier,
-                        only: None,
-                        reply,
-                    })
-                    .await
-            }
-            Err(error) => Answer::ready(Err(error)),
-        }
+        let remove = |target, reply| Request::Remove { target, tier, only: None, reply };
+        send_routed(self.route(id), Weight::Write(0), remove).await
     }
 
     pub(crate) async fn list_in(&self, prefix: &str, tier: Tier) -> Result<Vec<BlockId>> {
@@ -256,6 +247,18 @@ impl Engine {
     #[inline]
     pub(crate) fn shared(&self) -> &Shared {
         &self.0.shared
+    }
+}
+
+/// Sends a request to its id's shard. If the id was refused, that error is the answer.
+async fn send_routed<T>(
+    route: Result<(&Arc<Mailbox>, Target)>,
+    weight: Weight,
+    request: impl FnOnce(Target, Reply<T>) -> Request,
+) -> Answer<T> {
+    match route {
+        Ok((mailbox, target)) => mailbox.send(weight, |reply| request(target, reply)).await,
+        Err(error) => Answer::ready(Err(error)),
     }
 }
 

@@ -2,7 +2,7 @@
 //! thread puts that thread to sleep twice, and costs several times the CPU.
 //!
 //! This only takes the easy cases. A read that would block, fails or gives nothing is handed back,
-//! and the pool's plain system call has the last word on it.
+//! and the pool repeats it as an ordinary system call.
 
 #![allow(unsafe_code)]
 
@@ -102,11 +102,10 @@ impl AioReads {
         for event in &events[..count] {
             match (self.retire(event.slot as usize), event.result) {
                 ((ticket, op), ..=0) => decline(ticket, op),
-                ((ticket, op), count) => completed.push(Completion {
-                    ticket,
-                    op,
-                    result: Ok(Outcome::Count(count as u64)),
-                }),
+                ((ticket, op), count) => {
+                    let result = Ok(Outcome::Count(count as u64));
+                    completed.push(Completion { ticket, op, result })
+                }
             }
         }
         self.submit(&mut decline);

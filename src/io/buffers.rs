@@ -15,12 +15,12 @@ const POOL_BYTES: usize = 32 << 20;
 /// which checking them has put there. Buffers therefore take turns, through this much of the pool.
 const ROTATION_BYTES: usize = 16 << 20;
 
-/// Smaller reads gain nothing from that, so they do not make the pool take the memory.
+/// Smaller reads gain nothing from rotation, so they do not make the pool grow for it.
 const ROTATED_READ_BYTES: usize = 32 << 10;
 
 pub(crate) struct Buffers {
     pool: RefCell<Arena>,
-    /// It grows with the reads that gain from it.
+    /// How much of the pool the buffers rotate through now. It grows with each large direct read.
     rotation_bytes: Cell<usize>,
 }
 
@@ -43,7 +43,7 @@ impl Buffers {
         buffer.map_or_else(|| Piece::standalone(len).map_err(no_memory), Ok)
     }
 
-    /// The same, for a direct read: one that has not been used for a while.
+    /// A buffer for a direct read. It has not been used for a while, so no processor has it cached.
     pub fn take_rested(&self, len: usize) -> Result<Piece> {
         if len >= ROTATED_READ_BYTES {
             self.rotation_bytes.update(|bytes| (bytes + len).min(ROTATION_BYTES));
@@ -85,7 +85,7 @@ mod tests {
     }
 
     #[test]
-    fn resting_buffers_are_given_up_when_the_rest_of_the_pool_is_in_scraps() {
+    fn resting_buffers_are_given_up_when_the_rest_of_the_pool_is_fragmented() {
         let (buffers, len) = (Buffers::new().unwrap(), 1 << 20);
         let mut held = Vec::from_iter((0..POOL_BYTES / len).map(|_| buffers.take_rested(len).ok()));
         let first = held[0].as_ref().unwrap().as_ptr();

@@ -26,7 +26,8 @@ pub(crate) struct Root {
     pub overwrites_in_place: bool,
     /// The free space that the filesystem may insist on before it makes or changes any file.
     pub metadata_bytes: u64,
-    /// It changes whenever what the kernel had not yet written here may have been lost.
+    /// An id of the page cache that holds this folder's files. It changes whenever unwritten pages
+    /// may have been lost, as at a reboot.
     pub page_cache: u128,
     /// The lock keeps the folder's inode from being reused. A simulated folder has none.
     pub identity: Option<Identity>,
@@ -40,7 +41,7 @@ impl Root {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Tenure {
+pub(crate) enum ClaimKind {
     /// A fresh folder, deleted afterwards.
     Scratch,
     OpenOrCreate,
@@ -49,7 +50,7 @@ pub(crate) enum Tenure {
 
 /// The locks on a store's folders. Dropping it deletes a scratch store.
 pub(crate) struct Claim {
-    tenure: Tenure,
+    kind: ClaimKind,
     access: Access,
     roots: Vec<Root>,
     /// For each root, the permissions that a new file or folder gets there.
@@ -60,15 +61,14 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
-    pub fn take(dirs: &[PathBuf], tenure: Tenure, access: Access, direct_io: bool) -> Result<Self> {
-        let mut claim = Self {
-            tenure,
-            access,
-            roots: Vec::new(),
-            new_modes: Vec::new(),
-            locks: Vec::new(),
-            created: Vec::new(),
-        };
+    pub fn take(
+        dirs: &[PathBuf],
+        kind: ClaimKind,
+        access: Access,
+        direct_io: bool,
+    ) -> Result<Self> {
+        let (roots, new_modes, locks, created) = Default::default();
+        let mut claim = Self { kind, access, roots, new_modes, locks, created };
         let mut seen = Vec::new();
         for dir in dirs {
             let (dir, identity) = claim.prepare(dir)?;
@@ -80,24 +80,24 @@ impl Claim {
             seen.push((dir, identity));
         }
         for (dir, _) in &seen {
-            let (path, lock) = match tenure {
-                Tenure::Scratch => {
+            let (path, lock) = match kind {
+                ClaimKind::Scratch => {
                     scratch::create(dir, access).map_err(|cause| unusable(dir, cause))?
                 }
-                Tenure::OpenOrCreate | Tenure::OpenExisting => claim.lock_store(dir)?,
+                ClaimKind::OpenOrCreate | ClaimKind::OpenExisting => claim.lock_store(dir)?,
             };
             claim.locks.push(lock);
             let identity = path.metadata().ok().map(|metadata| identity(&metadata));
-            let (page_cache, overwrites_in_place) =
-                (page_cache(identity), is_on(&path, &[EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC]));
-            let metadata_bytes = metadata_bytes(&path);
+            let is_on = |filesystems| is_on(&path, filesystems);
             claim.roots.push(Root {
-                path,
-                metadata_bytes,
-                direct_io: false,
-                overwrites_in_place,
-                page_cache,
+                // tmpfs takes `O_DIRECT`, but has no device to reach.
+                direct_io: direct_io && !is_on(&[TMPFS_MAGIC]),
+                overwrites_in_place: is_on(&[EXT4_SUPER_MAGIC, XFS_SUPER_MAGIC]),
+                // XFS wants about 200 KiB for a new file, and btrfs frees only whole extents.
+                metadata_bytes: if is_on(&[EXT4_SUPER_MAGIC, TMPFS_MAGIC]) { 0 } else { 1 << 20 },
+                page_cache: page_cache(identity),
                 identity,
+                path,
             });
         }
         for root in &mut claim.roots {
@@ -109,15 +109,14 @@ impl Claim {
                 permissions::check_owner(&root.path, sample, access)?;
             }
             claim.new_modes.push(sample.map(|sample| sample.mode()));
-            // tmpfs takes `O_DIRECT`, but has no device to reach.
-            root.direct_io = direct_io && is_direct && !is_on(&root.path, &[TMPFS_MAGIC]);
+            root.direct_io &= is_direct;
         }
         Ok(claim)
     }
 
     /// Why `dir` cannot hold a part of a store, if the fault is its own. It leaves nothing behind.
-    pub fn fault_of(dir: &Path, tenure: Tenure, access: Access) -> Option<Error> {
-        let error = Self::take(&[dir.to_owned()], tenure, access, false).err()?;
+    pub fn fault_of(dir: &Path, kind: ClaimKind, access: Access) -> Option<Error> {
+        let error = Self::take(&[dir.to_owned()], kind, access, false).err()?;
         let is_ours = error.is_host_limit();
         (error.path().is_some() && error.kind() != ErrorKind::InUse && !is_ours).then_some(error)
     }
@@ -143,7 +142,7 @@ impl Claim {
         let mut outcome = Ok(());
         // NFS and FUSE cannot delete a folder in which a file is open.
         self.locks.clear();
-        for root in self.roots.drain(..).filter(|_| self.tenure == Tenure::Scratch) {
+        for root in self.roots.drain(..).filter(|_| self.kind == ClaimKind::Scratch) {
             let deleted = scratch::delete(&root.path);
             outcome =
                 outcome.and(deleted.map_err(|cause| Error::io("delete", cause).at(&root.path)));
@@ -163,7 +162,7 @@ impl Claim {
         if dir.exists() && !dir.is_dir() {
             return Err(Error::invalid_config("is a file, not a directory").at(dir));
         }
-        if self.tenure == Tenure::OpenExisting
+        if self.kind == ClaimKind::OpenExisting
             && matches!(dir.join(STORE_FOLDER).try_exists(), Ok(false))
         {
             return Err(Error::new(ErrorKind::NoStore, "holds no store").at(dir));
@@ -184,7 +183,7 @@ impl Claim {
                 outcome => outcome?,
             }
             self.created.push(dir.to_owned());
-            if let Some(parent) = dir.parent().filter(|_| self.tenure != Tenure::Scratch) {
+            if let Some(parent) = dir.parent().filter(|_| self.kind != ClaimKind::Scratch) {
                 fs::File::open(parent)?.sync_all()?;
             }
         }
@@ -276,11 +275,6 @@ fn page_cache(folder: Option<Identity>) -> u128 {
     let mounted =
         ["ext4", "xfs", "f2fs"].into_iter().find_map(entry).map_or(0, |entry| entry.ino());
     boot.as_u128() ^ (u128::from(device) << 64 | u128::from(mounted))
-}
-
-/// XFS wants about 200 KiB for a new file, and btrfs frees only whole extents.
-fn metadata_bytes(folder: &Path) -> u64 {
-    if is_on(folder, &[EXT4_SUPER_MAGIC, TMPFS_MAGIC]) { 0 } else { 1 << 20 }
 }
 
 fn unusable(dir: &Path, cause: io::Error) -> Error {

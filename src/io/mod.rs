@@ -1,7 +1,11 @@
-//! The seam to the disk: the only code that touches a store's files.
+//! The only code that touches a store's files.
 //!
-//! [`Io`] turns a back end's submit-and-complete into futures. An operation starts when its future
-//! is made and runs to its end even if the future is dropped, because the back end owns its buffer.
+//! [`Io`] owns a back end, and turns its submissions and completions into futures. An operation
+//! starts when its future is made, and runs to its end even if the future is dropped, because the
+//! back end owns its buffer. No caller sees a partial transfer.
+//!
+//! Each shard has its own `Io`, and drives it after every tick. The engine uses `Claim` to lock the
+//! store's folders before the shards start.
 
 mod aio;
 mod blocking;
@@ -36,15 +40,15 @@ use futures_util::future::LocalBoxFuture;
 use slab::Slab;
 
 pub(crate) use self::buffers::Buffers;
-pub(crate) use self::claim::{Claim, Root, STORE_FOLDER, Tenure};
+pub(crate) use self::claim::{Claim, ClaimKind, Root, STORE_FOLDER};
 pub(crate) use self::op::{Access, File, OpenMode};
 use self::op::{Backend, Completion, Op, Outcome, was_not_tried};
 pub(crate) use self::runtime::Runtime;
 use crate::arena::{PAGE, Piece};
 use crate::{Error, Result};
 
-/// Reads that completed together are delivered this much a round. The requests that follow from the
-/// first then reach the device while the rest are being checked.
+/// Each tick delivers at most this many bytes of completed reads. Their callers' next requests then
+/// reach the device while the shard verifies the rest.
 const ROUND_READ_BYTES: usize = 16 << 10;
 
 /// With this much free, a filesystem is unlikely to fill up before a new file has been written.
@@ -69,7 +73,7 @@ struct Driver {
     in_flight: usize,
     /// How many of the last operations were reads that started with nothing else in flight.
     lone_reads: u64,
-    /// How many of the last completions were of operations that were not tried.
+    /// How many completions in a row the kernel has refused without trying them.
     refusals: u32,
     completed: Vec<Completion>,
 }

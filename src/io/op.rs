@@ -1,4 +1,4 @@
-//! The requests that cross the seam, and what a back end must do with them.
+//! The operations on files, and what a back end must do with them.
 
 use std::fs;
 use std::io;
@@ -188,8 +188,8 @@ pub(super) fn identity(metadata: &fs::Metadata) -> Identity {
     (metadata.dev(), metadata.ino())
 }
 
-/// It asks for no times. Once those have been read, Linux must record the next write's exactly, which
-/// slows each commit.
+/// Unlike `metadata`, this asks for no timestamps. Once those have been read, Linux must record the
+/// time of the next write exactly, which slows each commit.
 fn identity_at(base: impl AsFd, path: &Path) -> io::Result<Identity> {
     let found = statx(base, path, AtFlags::EMPTY_PATH, StatxFlags::INO)?;
     Ok((makedev(found.stx_dev_major, found.stx_dev_minor), found.stx_ino))

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures_util::future::{join, join_all};
 
 use super::sim::{Crash, Fault, Machine};
-use super::{Access, Claim, File, Io, OpenMode, Root, Runtime, Tenure};
+use super::{Access, Claim, ClaimKind, File, Io, OpenMode, Root, Runtime};
 use crate::ErrorKind;
 use crate::arena::{PAGE, Piece};
 
@@ -222,7 +222,8 @@ fn misaligned_direct_io_is_caught() {
 fn on_real_files(runtime: Runtime, case: impl AsyncFnOnce(&Io, &Root)) {
     let dir = tempfile::tempdir().unwrap();
     let claim =
-        Claim::take(&[dir.path().to_owned()], Tenure::OpenOrCreate, Access::Private, true).unwrap();
+        Claim::take(&[dir.path().to_owned()], ClaimKind::OpenOrCreate, Access::Private, true)
+            .unwrap();
     let outcome = runtime.run(async |io| {
         let mut work = pin!(case(&io, &claim.roots()[0]));
         poll_fn(|cx| {

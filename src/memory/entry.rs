@@ -15,18 +15,19 @@ use crate::arena::{Piece, Pieces};
 use crate::serial::Serial;
 use crate::{BlockId, MemoryMode, StorageLevel};
 
-/// What an entry and its places in the index and the recency order take on the heap.
+/// The heap bytes of an entry, with its places in the index and the recency order.
 const ENTRY_OVERHEAD: usize = 256;
 
-/// What a place in the order of expiry takes.
+/// The heap bytes of a place in the order of expiry.
 const EXPIRY_OVERHEAD: usize = 64;
 
-/// Set in the stamp of the last use by a read.
+/// A read sets this bit in the entry's `last_used`.
 const READ: u64 = 1;
 
-/// Immutable once installed, so readers on any thread share it.
+/// A block in memory. Its contents never change, so readers on any thread share it.
 ///
-/// What a hit touches comes first, next to the reference count, to span the fewest cache lines.
+/// The fields that a hit reads come first, next to the reference count, so that they span the
+/// fewest cache lines.
 #[repr(C)]
 pub(crate) struct Entry {
     id: BlockId,
@@ -37,7 +38,7 @@ pub(crate) struct Entry {
     level: StorageLevel,
     /// Only the owner uses this, and `slot`.
     pub(super) is_on_disk: AtomicBool,
-    /// The two halves of the version are apart, to fill padding.
+    /// The version is split into two fields, so that this one fills padding.
     version_epoch: u32,
     payload: Payload,
     hash: u64,

@@ -3,6 +3,7 @@
 //! An entry is pinned by holding its `Arc`. A reader takes its reference under the stripe's read
 //! lock, and eviction counts references under the write lock, so one of them always sees the other.
 
+use crossbeam_utils::CachePadded;
 use hashbrown::HashTable;
 
 use super::prefetch::prefetch;
@@ -29,10 +30,9 @@ struct Slot<T> {
 }
 
 pub(crate) struct HitIndex<T> {
-    stripes: Box<[Stripe<T>]>,
+    stripes: Box<[CachePadded<Stripe<T>>]>,
 }
 
-#[repr(align(64))]
 struct Stripe<T> {
     table: RwLock<HashTable<Slot<T>>>,
     /// Puts that were accepted without waiting, and that the table does not show yet.
@@ -47,7 +47,9 @@ impl<T: Named> HitIndex<T> {
     pub fn new(stripes: usize) -> Self {
         let stripe =
             |_| Stripe { table: RwLock::new(HashTable::new()), unsettled: AtomicU32::new(0) };
-        Self { stripes: (0..stripes.next_power_of_two()).map(stripe).collect() }
+        Self {
+            stripes: (0..stripes.next_power_of_two()).map(stripe).map(CachePadded::new).collect(),
+        }
     }
 
     /// Looks at an entry, which stays in the index while `look` runs.

@@ -44,7 +44,8 @@ impl Ledger {
         }
     }
 
-    /// Whether blocks have taken budget that some shard's spare memory was counting on.
+    /// Whether blocks and the shards' spare memory together exceed the budget, so that shards must
+    /// release some.
     pub fn has_too_much_spare(&self) -> bool {
         self.used() + self.spare.load(Relaxed) > self.budget
     }
@@ -53,8 +54,8 @@ impl Ledger {
         self.holdings[shard].store(bytes, Relaxed);
     }
 
-    /// The shard that should make way for `shard`, if that one is within its share and another is
-    /// well over. The margin keeps evenly loaded shards from asking each other at every put.
+    /// The shard that should evict for `shard`, if `shard` is within its share and another is well
+    /// over. The margin keeps evenly loaded shards from asking each other at every put.
     pub fn overdrawn_peer(&self, shard: usize) -> Option<usize> {
         let held = |shard: usize| self.holdings[shard].load(Relaxed);
         let share = self.fair_share();

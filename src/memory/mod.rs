@@ -1,4 +1,10 @@
 //! Spark's MemoryStore for one shard: its blocks in memory, and which of them to evict.
+//!
+//! [`MemoryStore`] owns the shard's arena and its recency order. The [`HitIndex`] and the
+//! [`Ledger`] are shared by all shards. Every byte of an entry is charged to the ledger until its
+//! last reader lets go, and a pinned entry is never evicted.
+//!
+//! Only the owning shard calls a store. Any thread may look an entry up in the index.
 
 mod entry;
 mod heap;
@@ -31,7 +37,7 @@ use crate::{BlockId, Error, MemoryMode, Result};
 /// Freed memory that a shard keeps resident, so that the put after an eviction takes no page faults.
 const WARM_BYTES: usize = 4 << 20;
 
-/// A request for room.
+/// The memory that a new block needs.
 #[derive(Clone, Copy)]
 pub(crate) struct Demand {
     pub payload: usize,
@@ -49,7 +55,7 @@ impl Demand {
 /// Blocks that could be evicted, least recently used first, and the budget that would free.
 #[derive(Default)]
 pub(crate) struct Victims {
-    /// Valid until the store next changes.
+    /// Their positions in the store, which are valid until it next changes.
     pub slots: Vec<usize>,
     pub gain: u64,
 }
@@ -70,7 +76,7 @@ pub(crate) struct MemoryStore {
     expiries: BTreeSet<(u64, BlockId)>,
     /// The residents that are on disk too.
     on_disk: usize,
-    /// Warm memory beyond [`WARM_BYTES`], as the ledger knows it.
+    /// The freed memory that stays resident beyond [`WARM_BYTES`], as last reported to the ledger.
     spare_bytes: u64,
     /// The least of that since the last [`release_idle`](Self::release_idle).
     idle_bytes: u64,
@@ -209,7 +215,7 @@ impl MemoryStore {
         (self.arena.cost(demand.payload) + demand.overhead) as u64
     }
 
-    /// Turns `payment`, which covers the [`cost`](Self::cost), into room.
+    /// Allocates the memory for `demand`. `payment` must cover its [`cost`](Self::cost).
     pub fn reserve(&mut self, demand: Demand, mut payment: Charge) -> Option<Reservation> {
         let pieces = self.arena.allocate(demand.payload)?;
         let unpaid = self.arena.used_bytes() as u64 - self.pages.bytes();
@@ -294,7 +300,8 @@ impl MemoryStore {
         {
             let resident = &mut self.residents[slot];
             let last_used = resident.entry.last_used();
-            // Without the second test, busy readers could keep this walk going for ever.
+            // An entry that was read since it was queued moves to its new place. It moves once per
+            // walk, or busy readers could keep the walk going for ever.
             if last_used > queued_at && queued_at < started {
                 resident.queued_at = last_used;
                 self.recency.remove(&(queued_at, slot));
@@ -314,7 +321,8 @@ impl MemoryStore {
         victims
     }
 
-    /// The budget of entries that have gone can pay for arena pages, so their heap must go too.
+    /// Frees the heap that removed entries took. Their budget can now pay for arena pages, so the
+    /// process would otherwise exceed it.
     fn release_overhead(&mut self) {
         // A spill holds on to its victim's slot.
         let is_spilling = self.recency.len() < self.len();

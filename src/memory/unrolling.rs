@@ -17,7 +17,7 @@ struct State {
     grants: BTreeMap<u64, Grant>,
 }
 
-/// What one unrolling block holds.
+/// The memory that one block has been granted so far.
 struct Grant {
     /// The id and serial of its task.
     task: Option<(u64, u64)>,

@@ -19,15 +19,14 @@ mod state;
 
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
-use std::rc::Rc;
+
 use std::sync::Arc;
 use std::task::Poll;
 
 use futures_util::FutureExt;
 
 pub(crate) use self::mailbox::{Answer, Mailbox, Weight, shard_panicked};
-use self::reactor::dispatch::Dispatcher;
-use self::reactor::ticks;
+use self::reactor::{dispatch, ticks};
 pub(crate) use self::report::Report;
 pub(crate) use self::request::{
     Extent, Handle, Need, Opened, Put, Reply, Request, Target, Tier, WhenPresent,
@@ -52,13 +51,12 @@ pub(crate) async fn run(
     let settings = *shared.settings();
     io.set_access(settings.access);
     let life = async {
-        let shard = Rc::new(Shard::open(shared.clone(), info, roots, &io).await?);
-        let dispatcher = Dispatcher::new(&shard);
+        let shard = Shard::open(shared.clone(), info, roots, &io).await?;
         let requests = async {
             started();
-            dispatcher.serve(clock).await
+            dispatch::serve(&shard, clock).await
         };
-        let outcome = shard.disk.run(clock, &*shard, &shared.barrier, requests).await;
+        let outcome = shard.disk.run(clock, &shard, &shared.barrier, requests).await;
         shard.shared.leave_report(shard.report(0));
         outcome
     };

@@ -8,24 +8,17 @@ use bytes::Bytes;
 use tokio::sync::oneshot;
 
 use super::report::Report;
-use crate::disk::Serial;
 use crate::memory::{Charge, Contents, Demand, Entry, HitIndex, Label, Reservation};
+use crate::serial::Serial;
 use crate::single_flight::Validity;
-use crate::stats::Finding;
+use crate::stats::{Finding, Latency, ShardStats};
 use crate::{Block, BlockId, BlockStatus, Error, ErrorKind, PutOptions, Result, StorageLevel};
 
 pub(crate) type Reply<T> = oneshot::Sender<Result<T>>;
 
 pub(crate) enum Request {
-    Get {
-        target: Target,
-        extent: Extent,
-        reply: Reply<Option<Block>>,
-    },
-    Status {
-        target: Target,
-        reply: Reply<Option<BlockStatus>>,
-    },
+    Get(Target, Extent, Reply<Option<Block>>),
+    Status(Target, Reply<Option<BlockStatus>>),
     /// Replies whether the block was stored.
     Put {
         put: Put,
@@ -48,103 +41,64 @@ pub(crate) enum Request {
         reply: Reply<Vec<(BlockId, Serial)>>,
     },
 
-    GetFromMemory {
-        target: Target,
-        reply: Reply<Option<Arc<Entry>>>,
-    },
-    GetFromDisk {
-        target: Target,
-        reply: Reply<Option<Block>>,
-    },
+    GetFromMemory(Target, Reply<Option<Arc<Entry>>>),
+    GetFromDisk(Target, Reply<Option<Block>>),
     /// Memory for the caller to fill and commit.
-    Reserve {
-        demand: Demand,
-        need: Need,
-        reply: Reply<Option<Reservation>>,
-    },
-    CommitContents {
-        put: Put,
-        contents: Box<Contents>,
-        reply: Reply<bool>,
-    },
-    CommitFile {
-        put: Put,
-        path: PathBuf,
-        reply: Reply<bool>,
-    },
+    Reserve(Demand, Need, Reply<Option<Reservation>>),
+    CommitContents(Put, Box<Contents>, Reply<bool>),
+    CommitFile(Put, PathBuf, Reply<bool>),
 
-    Open {
-        target: Target,
-        reply: Reply<Option<Opened>>,
-    },
-    ReadOpened {
-        handle: Arc<Handle>,
-        range: Range<u64>,
-        reply: Reply<Block>,
-    },
-    BeginUpload {
-        target: Target,
-        level: StorageLevel,
-        reply: Reply<Arc<Handle>>,
-    },
-    Append {
-        handle: Arc<Handle>,
-        data: Bytes,
-        reply: Reply<()>,
-    },
-    CommitUpload {
-        handle: Arc<Handle>,
-        put: Put,
-        reply: Reply<bool>,
-    },
-    Release {
-        key: usize,
-    },
+    Open(Target, Reply<Option<Opened>>),
+    ReadOpened(Arc<Handle>, Range<u64>, Reply<Block>),
+    BeginUpload(Target, StorageLevel, Reply<Arc<Handle>>),
+    Append(Arc<Handle>, Bytes, Reply<()>),
+    CommitUpload(Arc<Handle>, Put, Reply<bool>),
+    /// The last reference to a handle with this key is gone.
+    Release(usize),
 
     /// Stores a piece of the engine's own state, or with no data removes it. Replies whether it
     /// existed.
-    SetState {
-        target: Target,
-        data: Option<Bytes>,
-        reply: Reply<bool>,
-    },
-    LoadStates {
-        prefix: String,
-        reply: Reply<Vec<(BlockId, Result<Bytes>)>>,
-    },
+    SetState(Target, Option<Bytes>, Reply<bool>),
+    /// Replies with the pieces of state whose names have this prefix.
+    LoadStates(String, Reply<Vec<(BlockId, Result<Bytes>)>>),
 
-    Flush {
-        reply: Reply<()>,
-    },
-    Compact {
-        reply: Reply<()>,
-    },
-    Audit {
-        repair: bool,
-        reply: Reply<Vec<Finding>>,
-    },
+    Flush(Reply<()>),
+    Compact(Reply<()>),
+    Audit(Reply<Vec<Finding>>),
+    Repair(Reply<Vec<Finding>>),
     /// Replies with the block's size, if it is on disk. A repair removes it if it is damaged.
     Verify {
         target: Target,
         repair: bool,
         reply: Reply<Option<u64>>,
     },
-    Stats {
-        reply: Reply<Report>,
-    },
+    Stats(Reply<Report>),
 
     /// The shard's own alarm: some blocks have expired.
     Expire,
 
     /// Another shard asks how much memory this one could give up.
-    Survey {
-        wanted: EvictRequest,
-        reply: Reply<Offer>,
-    },
-    Reclaim {
-        wanted: EvictRequest,
-        reply: Reply<Charge>,
-    },
+    Survey(EvictRequest, Reply<Offer>),
+    Reclaim(EvictRequest, Reply<Charge>),
+}
+
+/// Chooses one of a shard's histograms.
+pub(super) type Histogram = fn(&mut ShardStats) -> &mut Latency;
+
+impl Request {
+    /// Where its duration is recorded, if it is timed.
+    #[inline]
+    pub(super) fn histogram(&self) -> Option<Histogram> {
+        use Request::*;
+        match self {
+            Get(..) | GetFromDisk(..) | Open(..) => Some(|stats| &mut stats.get_latency),
+            Put { .. } | CommitContents(..) | CommitFile(..) | CommitUpload(..) => {
+                Some(|stats| &mut stats.put_latency)
+            }
+            Remove { .. } => Some(|stats| &mut stats.remove_latency),
+            _ => None,
+        }
+    }
 }
 
 /// A block's id with its keyed hash.
@@ -306,29 +260,6 @@ impl Put {
             shape: &options.shape,
             expires_at,
             is_protected: options.is_protected,
-        }
-    }
-}
-
-/// The requests that are timed.
-#[derive(Clone, Copy)]
-pub(super) enum Timed {
-    Get,
-    Put,
-    Remove,
-}
-
-impl Timed {
-    #[inline]
-    pub fn of(request: &Request) -> Option<Self> {
-        use Request::*;
-        match request {
-            Get { .. } | GetFromDisk { .. } | Open { .. } => Some(Self::Get),
-            Put { .. } | CommitContents { .. } | CommitFile { .. } | CommitUpload { .. } => {
-                Some(Self::Put)
-            }
-            Remove { .. } => Some(Self::Remove),
-            _ => None,
         }
     }
 }

@@ -137,10 +137,6 @@ impl Shared {
         self.mailboxes[shard].shut_down(Some(failure));
     }
 
-    pub fn memory_used(&self) -> u64 {
-        self.ledger.used()
-    }
-
     pub(super) fn leave_report(&self, report: Report) {
         let index = report.info.index;
         self.last_reports.lock()[index] = Some(report);

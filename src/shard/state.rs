@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use super::key_locks::KeyLocks;
 use super::report::Report;
-use super::request::{Put, Target, Timed};
-use super::settings::ShardInfo;
+use super::request::{Put, Target};
+use super::settings::{ShardInfo, ShardSettings};
 use super::shared::Shared;
 use crate::disk::{Attributes, Copies, DiskStore, Found, Serial, Store};
 use crate::expiry::system_time;
@@ -21,6 +21,7 @@ use crate::{BlockStatus, Error, ErrorKind, Result};
 pub(super) struct Shard {
     pub index: usize,
     pub info: ShardInfo,
+    pub settings: ShardSettings,
     pub shared: Arc<Shared>,
     pub memory: RefCell<MemoryStore>,
     pub disk: DiskStore,
@@ -53,6 +54,7 @@ impl Shard {
         Ok(Self {
             index,
             info,
+            settings: *shared.settings(),
             shared,
             memory: RefCell::new(memory),
             disk,
@@ -104,17 +106,6 @@ impl Shard {
     #[inline]
     pub fn count(&self, change: impl FnOnce(&mut ShardStats)) {
         change(&mut self.counters.borrow_mut());
-    }
-
-    #[inline]
-    pub fn time(&self, timed: Timed, began: Instant) {
-        let mut stats = self.counters.borrow_mut();
-        let latency = match timed {
-            Timed::Get => &mut stats.get_latency,
-            Timed::Put => &mut stats.put_latency,
-            Timed::Remove => &mut stats.remove_latency,
-        };
-        latency.record(began.elapsed());
     }
 
     /// A caller's own mistake says nothing of the store's health.

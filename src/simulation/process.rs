@@ -207,7 +207,7 @@ impl Process {
             return ControlFlow::Continue(false);
         }
         let shared = self.engine.shared();
-        assert!(shared.memory_used() <= shared.settings().memory_budget, "over the budget");
+        assert!(shared.ledger.used() <= shared.settings().memory_budget, "over the budget");
         ControlFlow::Continue(true)
     }
 }

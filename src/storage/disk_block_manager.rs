@@ -134,7 +134,7 @@ impl TempBlock {
         }
         let (put, path) =
             (Put { target, options, when_present: WhenPresent::Keep }, self.path.clone());
-        mailbox.call(Weight::Write(0), |reply| Request::CommitFile { put, path, reply }).await
+        mailbox.call(Weight::Write(0), |reply| Request::CommitFile(put, path, reply)).await
     }
 }
 

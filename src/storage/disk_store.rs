@@ -50,7 +50,7 @@ impl DiskStore {
     /// Reads a block from disk, in [chunks](Block::chunks) of 1 MiB if it has its own file.
     pub async fn get_bytes(&self, id: impl AsRef<str>) -> Result<Option<Block>> {
         let (mailbox, target) = self.0.route(id.as_ref())?;
-        mailbox.call(Weight::Read, |reply| Request::GetFromDisk { target, reply }).await
+        mailbox.call(Weight::Read, |reply| Request::GetFromDisk(target, reply)).await
     }
 
     /// The size of a block on disk.

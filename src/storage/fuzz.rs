@@ -111,7 +111,7 @@ fn values(mut input: &[u8]) {
     let is_whole = loop {
         match decoder.next(&Postcard) {
             Ok(Decoded::Value(row)) => rows.push(row),
-            Ok(Decoded::Hungry) => decoder.feed(chunks.next().map(Bytes::copy_from_slice)),
+            Ok(Decoded::NeedsInput) => decoder.feed(chunks.next().map(Bytes::copy_from_slice)),
             end => break end.is_ok(),
         }
     };

@@ -200,6 +200,6 @@ impl MemoryStore {
             return Ok(Some(entry));
         }
         let (mailbox, target) = self.0.route(id)?;
-        mailbox.call(Weight::Read, |reply| Request::GetFromMemory { target, reply }).await
+        mailbox.call(Weight::Read, |reply| Request::GetFromMemory(target, reply)).await
     }
 }

@@ -81,7 +81,7 @@ impl<'t> ByteSink<'t> {
 /// iterator. Dropping it discards both. It holds its unroll memory until those bytes have been used.
 pub struct PartiallySerialized<'t, I, S = Postcard> {
     id: BlockId,
-    /// The bytes go before the memory that covers them.
+    /// The bytes are dropped before the reservation that pays for them.
     held: Option<(VecDeque<Bytes>, Unroll<'t>)>,
     /// Serialized values that found no room.
     staged: Vec<u8>,
@@ -99,7 +99,7 @@ pub(super) async fn unroll_bytes<'t, I: Iterator, S: Serializer<I::Item>>(
     let (mut sink, mut staged) = (ByteSink::new(unroll), Vec::new());
     let mut recorder = Recorder::default();
     let more = loop {
-        // The slack keeps the value that crosses the mark from doubling the buffer.
+        // The extra sixteenth keeps the last value from doubling the buffer.
         staged.reserve_exact(stage + stage / 16);
         let more = encode::<I::Item>(&serializer, &mut rest, &mut staged, &mut recorder, stage)
             .map_err(|error| error.during("put", &id))?;
@@ -160,7 +160,7 @@ impl<'t, I: Iterator, S: Serializer<I::Item>> PartiallySerialized<'t, I, S> {
         let rest = self.rest.into_iter().flatten();
         write_values(rest, &self.serializer, self.recorder, writer).await?;
         if !is_whole_block {
-            // The shape says nothing of the bytes that came before.
+            // The shape would not cover the bytes that were already written, so none is kept.
             writer.set_shape(Bytes::new());
         }
         Ok(())
@@ -229,7 +229,7 @@ impl<I: Iterator, S: Serializer<I::Item>> Iterator for SerializedValues<'_, I, S
         loop {
             match self.decoder.next(&self.block.serializer) {
                 Ok(Decoded::Value(value)) => return Some(Ok(value)),
-                Ok(Decoded::Hungry) => self.decoder.feed(self.block.next_serialized()),
+                Ok(Decoded::NeedsInput) => self.decoder.feed(self.block.next_serialized()),
                 Ok(Decoded::End) => return self.block.rest.as_mut()?.next().map(Ok),
                 Err(error) => {
                     (self.block.held, self.block.rest) = (None, None);

@@ -176,8 +176,8 @@ pub(super) struct Decoder {
 
 pub(super) enum Decoded<T> {
     Value(T),
-    /// [`Decoder::feed`] must be called.
-    Hungry,
+    /// The decoder needs more bytes, through [`Decoder::feed`].
+    NeedsInput,
     End,
 }
 
@@ -195,7 +195,7 @@ impl Decoder {
     #[inline]
     pub fn next<T>(&mut self, serializer: &(impl Serializer<T> + ?Sized)) -> Result<Decoded<T>> {
         if self.current.is_empty() {
-            return Ok(if self.ended { Decoded::End } else { Decoded::Hungry });
+            return Ok(if self.ended { Decoded::End } else { Decoded::NeedsInput });
         }
         let mut input = &self.current[..];
         let outcome = match &mut self.checker {
@@ -212,7 +212,7 @@ impl Decoder {
             Ok(None) if !self.ended => {
                 self.carried = std::mem::take(&mut self.current).to_vec();
                 self.retry_at = 2 * self.carried.len();
-                return Ok(Decoded::Hungry);
+                return Ok(Decoded::NeedsInput);
             }
             Ok(Some(_)) => "it takes no bytes".into(),
             Ok(None) => "the bytes end in the middle of it".into(),
@@ -255,7 +255,7 @@ mod tests {
         loop {
             match decoder.next(&Postcard)? {
                 Decoded::Value(value) => values.push(value),
-                Decoded::Hungry => decoder.feed(chunks.next().map(Bytes::copy_from_slice)),
+                Decoded::NeedsInput => decoder.feed(chunks.next().map(Bytes::copy_from_slice)),
                 Decoded::End => return Ok(values),
             }
         }

@@ -59,7 +59,8 @@ pub struct MapOutput {
     engine: Engine,
     id: BlockId,
     ends: Arc<[u64]>,
-    /// The block's metadata, which is unique to the attempt.
+    /// The block's metadata. It contains a random id, so it tells this attempt's block from
+    /// another's.
     seal: Bytes,
 }
 
@@ -114,7 +115,7 @@ impl Engine {
             PutOptions::new(StorageLevel::DiskOnly).protected().metadata(output.seal.clone());
         let (mailbox, target) = self.route_put(output.id.as_str(), 0, &options)?;
         let put = Put { target, options, when_present: WhenPresent::Keep };
-        let commit = |reply| Request::CommitFile { put, path, reply };
+        let commit = |reply| Request::CommitFile(put, path, reply);
         output.or_winner(mailbox.call(Weight::Write(0), commit).await?).await
     }
 

@@ -26,7 +26,7 @@ pub(super) struct Unroll<'t> {
     mode: MemoryMode,
     /// The payload bytes that have been granted.
     pub granted: usize,
-    /// How much of the entry's own overhead has been.
+    /// How much of the entry's own overhead has been reserved.
     overhead: usize,
     pub pieces: Pieces,
     _task: PhantomData<&'t Task>,
@@ -68,11 +68,8 @@ impl<'t> Unroll<'t> {
         if engine.contains(id).await? {
             return Ok(None);
         }
-        let key = engine.unroll_table().open(
-            task.map(Task::key),
-            mode,
-            Charge::empty(&engine.shared().ledger),
-        );
+        let charge = Charge::empty(&engine.shared().ledger);
+        let key = engine.unroll_table().open(task.map(Task::key), mode, charge);
         Ok(Some(Self {
             grant: Grant { engine: engine.clone(), key },
             mailbox: mailbox.clone(),
@@ -141,9 +138,7 @@ impl<'t> Unroll<'t> {
         let mut charge = grant.engine.unroll_table().close(grant.key).unwrap_or_else(empty);
         charge.shrink_to((put.overhead() + on_heap) as u64);
         let contents = Box::new(Contents { payload, charge });
-        mailbox
-            .call(Weight::Write(0), |reply| Request::CommitContents { put, contents, reply })
-            .await
+        mailbox.call(Weight::Write(0), |reply| Request::CommitContents(put, contents, reply)).await
     }
 
     async fn grow(&mut self, bytes: usize) -> Result<bool> {
@@ -165,7 +160,7 @@ impl<'t> Unroll<'t> {
 
     async fn reserve(&self, demand: Demand) -> Result<Option<Reservation>> {
         if demand.payload == 0 {
-            // Budget that is free needs no shard.
+            // The caller can take free budget by itself, without asking the shard.
             let mut room = Reservation::empty(&self.grant.engine.shared().ledger);
             if room.overhead.top_up(demand.overhead as u64) == 0 {
                 return Ok(Some(room));
@@ -173,7 +168,7 @@ impl<'t> Unroll<'t> {
         }
         let need = if self.put.options.level.uses_disk() { Need::Optional } else { Need::Required };
         let room =
-            self.mailbox.call(Weight::Write(0), |reply| Request::Reserve { demand, need, reply });
+            self.mailbox.call(Weight::Write(0), |reply| Request::Reserve(demand, need, reply));
         room.await.map_err(|error| error.during("put", self.id()))
     }
 }

@@ -77,7 +77,7 @@ impl<T: Clone, S: Serializer<T>> ValueReader<T, S> {
             match self.step()? {
                 Decoded::Value(value) => return Ok(Some(value)),
                 Decoded::End => return Ok(None),
-                Decoded::Hungry => self.feed().await?,
+                Decoded::NeedsInput => self.feed().await?,
             }
         }
     }
@@ -154,7 +154,7 @@ impl<T: Clone, S: Serializer<T>> Iterator for ValueIter<T, S> {
         let reader = self.0.as_mut()?;
         let last = match reader.step() {
             Ok(Decoded::Value(value)) => return Some(Ok(value)),
-            Ok(Decoded::Hungry) => blocking::wait(reader.next()).transpose(),
+            Ok(Decoded::NeedsInput) => blocking::wait(reader.next()).transpose(),
             Ok(Decoded::End) => None,
             Err(error) => Some(Err(error)),
         };

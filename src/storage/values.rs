@@ -103,7 +103,7 @@ impl<T> fmt::Debug for SharedValues<T> {
 /// Every value of an iterator that did not fit in memory, once and in order. It holds its unroll
 /// memory until the values that were unrolled have been taken, or it is dropped.
 pub struct PartiallyUnrolled<'t, I: Iterator> {
-    /// The values go before the memory that covers them.
+    /// The values are dropped before the reservation that pays for them.
     unrolled: Option<(vec::IntoIter<I::Item>, Unroll<'t>)>,
     /// The value that found no room.
     refused: Option<I::Item>,

@@ -7,7 +7,8 @@ use crate::BlockId;
 
 pub(super) const ID_PREFIX: &str = "input-";
 
-/// What a block takes beyond its bytes, so that a backlog of tiny ones is bounded too.
+/// Each block counts for this much more than its bytes, so that the cap also bounds a backlog of
+/// tiny blocks.
 const OVERHEAD_BYTES: u64 = 512;
 
 /// One stored block of an input stream: Spark's `ReceivedBlockInfo`.
@@ -53,7 +54,7 @@ impl BlockInfo {
         self.metadata.as_ref()
     }
 
-    /// What it counts for in the backlog.
+    /// The bytes that this block adds to the backlog.
     pub(super) fn weight(&self) -> u64 {
         self.size + OVERHEAD_BYTES + self.metadata.as_ref().map_or(0, Bytes::len) as u64
     }

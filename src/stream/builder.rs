@@ -12,12 +12,12 @@ use super::context::Context;
 use super::runtime::{Runtime, ShardRuntime};
 use super::settings::Settings;
 use super::store::Store;
-use super::supervisor::Post;
+use super::supervisor::SupervisorTask;
 use super::{Batches, PidRateEstimator, Receiver, ReceiverTracker, tracker};
 use crate::engine::blocking::wait;
 use crate::{Engine, Error, ErrorKind, Result};
 
-type Supervise = Box<dyn FnOnce(Post) -> LocalBoxFuture<'static, ()> + Send>;
+type Supervise = Box<dyn FnOnce(SupervisorTask) -> LocalBoxFuture<'static, ()> + Send>;
 
 /// The receivers and settings of a [`ReceiverTracker`]. All are checked at the start.
 #[must_use]
@@ -53,7 +53,7 @@ impl Builder {
     /// Adds an input stream. Streams are numbered from 0 in this order, and a persistent store
     /// keeps each one's metadata under its number.
     pub fn receiver(mut self, receiver: impl Receiver) -> Self {
-        self.receivers.push(Box::new(|post| post.supervise(receiver).boxed_local()));
+        self.receivers.push(Box::new(|task| task.supervise(receiver).boxed_local()));
         self
     }
 
@@ -151,8 +151,8 @@ impl Builder {
         let context = Arc::new(context);
         let (reporter, batches) = tracker::start(&context, Box::new(claim)).await?;
         for (stream, supervise) in self.receivers.into_iter().enumerate() {
-            let post = Post::new(&context, stream as u32, reporter.clone());
-            runtime.spawn(stream % runtime.cores(), Box::new(move || supervise(post))).await?;
+            let task = SupervisorTask::new(&context, stream as u32, reporter.clone());
+            runtime.spawn(stream % runtime.cores(), Box::new(move || supervise(task))).await?;
         }
         Ok((ReceiverTracker::new(context), batches))
     }

@@ -17,17 +17,18 @@ use super::store::{Step, Store};
 use super::{BlockInfo, InputStats};
 use crate::{Error, ErrorKind, Result};
 
-/// Further tries of a failed write. The delays double, and add up to about two seconds.
+/// How often a failed write is tried again. The delays double, and add up to about two seconds.
 const RETRIES: u32 = 8;
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(10);
 const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(1);
 
-/// Reads of something before it counts as unreadable. One bad read may be the cable's fault.
+/// How often a read must fail before its data counts as unreadable. One bad read may be the cable's
+/// fault.
 pub(super) const READ_TRIES: u32 = 3;
 
 const DEFAULT_MAX_RECORD_BYTES: u64 = 16 << 20;
 
-/// A disk quota has room for at least this many blocks.
+/// Blocks are kept small enough for the disk quota to hold this many.
 const BLOCKS_PER_QUOTA: u64 = 8;
 
 pub(super) struct Context {
@@ -203,7 +204,8 @@ pub(super) async fn reread<'a, T>(read: impl Fn() -> Step<'a, T>) -> Result<T> {
     read().await
 }
 
-/// The first few of a kind are logged, and then ever fewer, so that a peer cannot flood the log.
+/// Whether to log the event with this count. The first few are logged, and then ever fewer, so that
+/// a peer cannot flood the log.
 pub(super) fn is_worth_a_warning(count: u64) -> bool {
     count <= 8 || count.is_power_of_two()
 }

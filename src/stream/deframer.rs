@@ -9,10 +9,12 @@ use super::framing::{Framing, PREFIX_BYTES, Run, count_lines, prefixed_len, with
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
-/// Room that a connection keeps between records. One long line must not cost it for good.
+/// A connection keeps at most this much buffer between records, so that one long line does not cost
+/// it memory for good.
 const KEPT_CAPACITY: usize = 4 << 10;
 
-/// The start of an unfinished record that is never forgotten, since it may hold the length.
+/// These first bytes of an unfinished record always stay in memory, because they may hold its
+/// length.
 const HEAD_BYTES: usize = PREFIX_BYTES;
 
 #[derive(Debug)]
@@ -20,7 +22,8 @@ pub(super) enum Frame<'a> {
     Records(Run<'a>),
     /// A record over the limit, which is being skipped.
     Oversized,
-    /// A record is about to end, and its forgotten middle must first be put back.
+    /// A record is about to end. Its middle was moved to disk, and the caller must first read that
+    /// back.
     NeedsMiddle,
 }
 
@@ -30,7 +33,7 @@ pub(super) struct Deframer {
     limit: usize,
     /// The start of a record whose end has not arrived.
     partial: Vec<u8>,
-    /// How many bytes are missing from `partial`, after its head.
+    /// How many bytes after the head of `partial` have been moved to disk.
     forgotten: usize,
     /// The record that was last completed from `partial`.
     joined: Vec<u8>,

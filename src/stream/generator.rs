@@ -22,7 +22,7 @@ use crate::{BlockId, Error, ErrorKind, Result};
 /// Blocks that may wait for the pusher before adding does.
 const QUEUE_BLOCKS: usize = 2;
 
-/// The most that is set aside for a block before its records arrive.
+/// A new block's buffer starts with at most this capacity.
 pub(super) const FIRST_CAPACITY: usize = 1 << 20;
 
 /// Gathers records, cuts a block at each block interval or at the size cap, and stores and reports
@@ -94,7 +94,7 @@ pub(super) struct Generator {
     pub listener: Box<dyn BlockGeneratorListener>,
     stream: u32,
     inner: Mutex<Inner>,
-    /// For the state, the queue, and a block's first record.
+    /// Notified when the state or the queue changes, and when a block gets its first record.
     changed: Notify,
 }
 
@@ -105,7 +105,7 @@ struct Inner {
     buffer: BytesMut,
     contents: Contents,
     queue: VecDeque<CutBlock>,
-    /// The buffers of stored blocks. Using them again saves their page faults.
+    /// The buffers of stored blocks. Reusing one avoids the page faults of a new one.
     spares: Vec<BytesMut>,
     /// Whether a block has reached the size cap in this interval, so that spares are in demand.
     is_busy: bool,

@@ -44,7 +44,8 @@ impl Bucket {
             self.tokens = 0.0;
             return false;
         };
-        // Room for a second token keeps the fraction that is left over at a low rate.
+        // The bucket holds at least two tokens, or a low rate would lose the fraction of a token
+        // that is left over.
         let capacity = (rate * BURST_SECONDS).max(2.0);
         self.tokens = capacity.min(self.tokens + rate * elapsed.as_secs_f64());
         self.tokens < capacity

@@ -1,8 +1,8 @@
-//! One bound for the unfinished records of all connections.
+//! One memory bound for the unfinished records of all connections.
 //!
-//! What passes the bound is set aside on the store's disk, so a peer that falls silent within a
-//! record keeps nobody waiting. If the disk refuses it, one record at a time may pass the bound,
-//! so one can always finish.
+//! Bytes beyond the bound are moved to the disk, so a peer that falls silent within a record keeps
+//! nobody waiting. If the disk refuses them, one record at a time may exceed the bound, so that one
+//! can always finish.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -28,7 +28,8 @@ pub(super) struct Share<'a> {
     stream: u32,
     in_memory: usize,
     on_disk: u64,
-    /// Blocks of no records, which the next start sweeps if they are left behind.
+    /// The parts on disk. They are blocks with no records, which the next start deletes if they are
+    /// left behind.
     pieces: Vec<BlockInfo>,
     may_overdraw: bool,
 }

@@ -30,7 +30,7 @@ pub(super) struct Pusher {
 /// The blocks that are being stored, numbered in the order that they were cut.
 #[derive(Default)]
 struct Pipeline {
-    /// The first that is not yet stored for good.
+    /// The number of the first block that is not stored yet.
     earliest: Cell<usize>,
     /// Whether that one has found the store full.
     is_short_of_room: Cell<bool>,
@@ -57,8 +57,8 @@ impl Pusher {
 }
 
 impl Pipeline {
-    /// A block cannot be reported, and so never freed, before the earlier ones. One that is stored
-    /// ahead of its turn therefore gives its room back if the earliest needs it.
+    /// Stores a block. Blocks are reported, and so freed, only in order. One that was stored early
+    /// is therefore removed again if the earliest needs its disk space.
     async fn store(
         &self,
         generator: &Generator,
@@ -155,7 +155,8 @@ async fn store(
 ) -> Result<CutBlock> {
     let data = std::mem::take(&mut block.data);
     let stored = pipeline.store(generator, place, &block.info, &data).await;
-    // Whoever waits for the block looks for the reason as soon as it is dropped.
+    // The failure is recorded before the block is dropped, because the block's waiter then looks
+    // for the reason.
     stored.inspect_err(|error| generator.context.fail(error.clone()))?;
     if block.reported.is_none() {
         generator.recycle(data);

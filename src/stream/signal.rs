@@ -1,28 +1,22 @@
 //! Waiting for shared state to change, on any thread and without a runtime.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
-use tokio::sync::Notify;
+use tokio::sync::{Notify, SetOnce};
 
 /// A flag that is raised once.
 #[derive(Default)]
-pub(super) struct Signal {
-    raised: AtomicBool,
-    changed: Notify,
-}
+pub(super) struct Signal(SetOnce<()>);
 
 impl Signal {
     pub fn raise(&self) {
-        self.raised.store(true, Ordering::Release);
-        self.changed.notify_waiters();
+        let _ = self.0.set(());
     }
 
     pub fn is_raised(&self) -> bool {
-        self.raised.load(Ordering::Acquire)
+        self.0.initialized()
     }
 
     pub async fn wait(&self) {
-        until(&self.changed, || self.is_raised().then_some(())).await;
+        self.0.wait().await;
     }
 }
 

@@ -120,7 +120,7 @@ impl fmt::Debug for ReceiverSupervisor {
 }
 
 /// The task that supervises one input stream.
-pub(super) struct Post {
+pub(super) struct SupervisorTask {
     // Dropped before the reporter, so the tracker knows of a failure before it sees the end.
     unfinished: Unfinished,
     context: Arc<Context>,
@@ -128,7 +128,7 @@ pub(super) struct Post {
     reporter: Reporter,
 }
 
-impl Post {
+impl SupervisorTask {
     pub fn new(context: &Arc<Context>, stream: u32, reporter: Reporter) -> Self {
         Self { unfinished: Unfinished::new(context), context: context.clone(), stream, reporter }
     }

@@ -1,8 +1,10 @@
 //! The numbers that Java holds in place of pointers.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::sync::{Arc, PoisonError, RwLock};
+
+use parking_lot::RwLock;
 
 use crate::Result;
 
@@ -24,21 +26,21 @@ impl<T> Handles<T> {
 
     pub fn insert(&self, value: T) -> Handle {
         let handle = NEXT.fetch_add(1, Ordering::Relaxed);
-        self.values.write().unwrap_or_else(PoisonError::into_inner).insert(handle, value.into());
+        self.values.write().insert(handle, value.into());
         handle
     }
 
     pub fn get(&self, handle: Handle) -> Result<Arc<T>> {
-        let values = self.values.read().unwrap_or_else(PoisonError::into_inner);
+        let values = self.values.read();
         Ok(values.get(&handle).ok_or(self.when_absent)?.clone())
     }
 
     pub fn remove(&self, handle: Handle) -> Result<Arc<T>> {
-        let mut values = self.values.write().unwrap_or_else(PoisonError::into_inner);
+        let mut values = self.values.write();
         Ok(values.remove(&handle).ok_or(self.when_absent)?)
     }
 
     pub fn count(&self) -> usize {
-        self.values.read().unwrap_or_else(PoisonError::into_inner).len()
+        self.values.read().len()
     }
 }

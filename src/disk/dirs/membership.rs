@@ -10,8 +10,7 @@ use crate::disk::format::names::{INVENTORY, SEGMENTS, SegmentName};
 use crate::disk::format::{FORMAT_VERSION, names};
 use crate::disk::placement::Slot;
 use crate::disk::settings::DiskSettings;
-use crate::disk::space::quota::Space;
-use crate::disk::space::reserve::Priority;
+use crate::disk::space::{Priority, Space};
 use crate::io::{Buffers, Io, Root};
 use crate::stats::{Finding, FindingKind};
 use crate::{Error, ErrorKind, Result};
@@ -329,10 +328,8 @@ impl Candidate {
                 findings.push(Finding::new(FindingKind::DamagedCopy, path, detail.to_owned()));
             }
             (Some(path), None) if !settings.may_lose_dirs => {
-                return Err(Error::corrupt(
-                    "both copies of the manifest are missing or damaged",
-                    path,
-                ));
+                let message = "both copies of the manifest are missing or damaged";
+                return Err(Error::corrupt(message, path));
             }
             _ => {}
         }

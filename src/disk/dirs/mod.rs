@@ -16,13 +16,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use self::manifests::{ManifestFiles, mark_epoch};
-use super::format::manifest::Manifest;
 use super::format::names::SEGMENTS;
-use super::format::{FORMAT_VERSION, Seed, Serial};
+use super::format::{FORMAT_VERSION, Manifest, Seed, Serial};
 use super::placement::Slot;
 use super::settings::DiskSettings;
-use super::space::quota::Space;
-use super::space::reserve::Priority;
+use super::space::{Priority, Space};
 use crate::io::{Buffers, Io, OpenMode, Root};
 use crate::{Error, ErrorKind, Result};
 

@@ -18,7 +18,7 @@ pub(super) const SHAPE_PREFIX_LEN: usize = 2;
 /// A shorter copy gains nothing from bypassing the cache.
 const UNCACHED_FROM_BYTES: usize = 16 << 10;
 
-/// Positions for the checksums that are not a chunk's.
+/// The positions that seed the checksums of the head and the table. No chunk has them.
 const HEAD_POSITION: u64 = u64::MAX;
 const TABLE_POSITION: u64 = u64::MAX - 1;
 

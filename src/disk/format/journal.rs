@@ -7,7 +7,8 @@ use super::{Seed, Serial};
 pub(in crate::disk) const HEADER_LEN: usize = 32;
 pub(in crate::disk) const ENTRY_LEN: usize = Serial::LEN + 4;
 
-/// Positions for checksums. No segment and no block has the default serial with these.
+/// The positions that seed the journal's checksums. No segment or block is seeded with these and
+/// the default serial.
 const HEADER_POSITION: u64 = u64::MAX - 2;
 const ENTRY_POSITION: u64 = u64::MAX - 3;
 
@@ -15,7 +16,8 @@ const ENTRY_POSITION: u64 = u64::MAX - 3;
 pub(in crate::disk) struct Header {
     /// The number of entries that the ring holds.
     pub capacity: u64,
-    /// The page cache that holds the entries, if the segments may lack some of their changes.
+    /// If the segments may lack changes that the entries record, the id of the page cache that
+    /// holds the entries.
     pub needs_cache: Option<u128>,
 }
 

@@ -38,14 +38,16 @@ pub(in crate::disk) struct CacheState {
     pub journals: u16,
 }
 
-/// What tells a cache which of its blocks may have been replaced or removed by records that it has lost.
+/// Epochs that tell a cache which blocks it must drop, because records that replaced or removed
+/// them may be lost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(in crate::disk) struct Eras {
-    /// The epoch since which the members have been the same. Each id has had one directory since.
+    /// The set of directories has not changed since this epoch, so each id has stayed in one
+    /// directory.
     pub placed_since: u32,
-    /// Evictable blocks from earlier epochs no longer count.
+    /// Evictable blocks from earlier epochs are dropped at open.
     pub void_before: u32,
-    /// Neither do protected blocks from epochs before this.
+    /// Protected blocks from earlier epochs are dropped at open.
     pub protected_void_before: u32,
 }
 

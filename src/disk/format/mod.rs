@@ -10,6 +10,13 @@ pub(super) mod record;
 use bytes::{Buf, BufMut};
 use crc_fast::{CrcAlgorithm, Digest, crc32_iscsi as crc32c};
 
+pub(super) use self::body::Layout;
+pub(super) use self::manifest::{Eras, Manifest};
+pub(super) use self::names::{MarkerState, SegmentName};
+pub(super) use self::page::Catalog;
+pub(super) use self::record::{
+    Extension, FileRef, Namespace, Put, Record, footprint, is_protected,
+};
 pub(crate) use crate::serial::Serial;
 
 /// The newest version. A store stays at version 1 until it needs more.

@@ -1,4 +1,5 @@
-//! The pages of a segment that hold record headers. Each one stands and falls alone.
+//! The pages of a segment that hold record headers. Each has its own checksum, so damage to one
+//! leaves the others usable.
 
 use bytes::{Buf, BufMut};
 

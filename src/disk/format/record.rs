@@ -81,51 +81,6 @@ impl Extension {
     }
 }
 
-impl<'a> Record<'a> {
-    /// The tombstone that ends this version of a user's block, and no later one.
-    pub fn tombstone(id: &'a str, version: Serial) -> Self {
-        Self { id, namespace: Namespace::User, version, put: None }
-    }
-
-    /// Whether it is a user's put that a cache may evict.
-    pub fn is_evictable(&self) -> bool {
-        self.namespace == Namespace::User
-            && self.put.is_some_and(|put| !is_protected(self.id, put.extension))
-    }
-}
-
-impl Put {
-    /// Whether all of `body` passes the checksums in this header.
-    pub fn matches(&self, body: &[u8], seed: Seed) -> bool {
-        self.layout().is_whole(body, self.checksum, self.file.map(|file| file.table_checksum), seed)
-    }
-}
-
-/// A put without an extension is protected by its name.
-pub(in crate::disk) fn is_protected(id: &str, extension: Option<Extension>) -> bool {
-    use BlockKind::{Shuffle, ShuffleData, ShuffleIndex, Stream, TempLocal, TempShuffle};
-    match extension {
-        Some(extension) => extension.is_protected,
-        None => matches!(
-            BlockKind::of(id),
-            Stream { .. }
-                | TempLocal { .. }
-                | TempShuffle { .. }
-                | Shuffle { .. }
-                | ShuffleData { .. }
-                | ShuffleIndex { .. }
-        ),
-    }
-}
-
-/// The file that holds a large block's bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::disk) struct FileRef {
-    pub name: Serial,
-    /// Lets recovery tell a torn table without reading the file.
-    pub table_checksum: u32,
-}
-
 impl Put {
     pub fn layout(&self) -> Layout {
         Layout {
@@ -134,6 +89,29 @@ impl Put {
             packed: self.file.is_none(),
         }
     }
+
+    /// Whether all of `body` passes the checksums in this header.
+    pub fn matches(&self, body: &[u8], seed: Seed) -> bool {
+        self.layout().is_whole(body, self.checksum, self.file.map(|file| file.table_checksum), seed)
+    }
+}
+
+/// Whether a cache must keep this block. A record of format 1 has no extension, and its name
+/// decides.
+pub(in crate::disk) fn is_protected(id: &str, extension: Option<Extension>) -> bool {
+    use BlockKind::{Shuffle, ShuffleData, ShuffleIndex, Stream, TempLocal, TempShuffle};
+    extension.map(|it| it.is_protected).unwrap_or_else(|| match BlockKind::of(id) {
+        Shuffle { .. } | ShuffleData { .. } | ShuffleIndex { .. } => true,
+        kind => matches!(kind, Stream { .. } | TempLocal { .. } | TempShuffle { .. }),
+    })
+}
+
+/// The file that holds a large block's bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::disk) struct FileRef {
+    pub name: Serial,
+    /// Lets recovery tell a torn table without reading the file.
+    pub table_checksum: u32,
 }
 
 /// The room that a put takes in a densely written segment.
@@ -147,6 +125,17 @@ pub(in crate::disk) fn footprint(id: &str, layout: Layout, expires: bool, extend
 }
 
 impl<'a> Record<'a> {
+    /// The tombstone that ends this version of a user's block, and no later one.
+    pub fn tombstone(id: &'a str, version: Serial) -> Self {
+        Self { id, namespace: Namespace::User, version, put: None }
+    }
+
+    /// Whether it is a user's put that a cache may evict.
+    pub fn is_evictable(&self) -> bool {
+        self.namespace == Namespace::User
+            && self.put.is_some_and(|put| !is_protected(self.id, put.extension))
+    }
+
     pub fn encoded_len(&self) -> usize {
         let put_len = |put: Put| {
             PUT_LEN

@@ -5,14 +5,11 @@ mod segment;
 use bytes::BufMut;
 
 use super::format::body::{self, CHUNK, Layout};
-use super::format::journal;
 use super::format::manifest::{Manifest, Member};
 use super::format::names::{self, MarkerState, SegmentName};
 use super::format::page::{CAPACITY, Catalog, Head, Kind};
-use super::format::record::{Extension, FileRef, Namespace, Put, Record};
-use super::format::{Seed, Serial};
-use super::index::key::Key;
-use super::index::table::Location;
+use super::format::{Extension, FileRef, Namespace, Put, Record, Seed, Serial, journal};
+use super::index::{Key, Location};
 use crate::arena::PAGE;
 use crate::fuzzing::target::{Target, take, take_counted};
 use crate::limits::{MAX_BLOCK_BYTES, MAX_ID_BYTES, MAX_METADATA_BYTES};

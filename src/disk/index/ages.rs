@@ -4,9 +4,7 @@ use std::cell::Cell;
 
 use super::table::Location;
 use crate::disk::context::Context;
-use crate::disk::format::Serial;
-use crate::disk::format::body::Layout;
-use crate::disk::format::record::{Namespace, Record, footprint, is_protected};
+use crate::disk::format::{Layout, Namespace, Record, Serial, footprint, is_protected};
 
 /// The newest one or two such fractions of a shard's bytes count as young, because they have had no
 /// chance to be read.

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use std::hash::{Hash, Hasher};
 
 use crate::BlockId;
-use crate::disk::format::record::Namespace;
+use crate::disk::format::Namespace;
 
 const INLINE_LEN: usize = 15;
 /// Spark's names, as the text before each number and after the last.

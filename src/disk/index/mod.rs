@@ -6,11 +6,11 @@
 //!
 //! The shard looks blocks up and applies staged changes. Compaction and recovery also enter records.
 
-pub(super) mod ages;
+mod ages;
 mod expiries;
-pub(super) mod key;
-pub(super) mod staged;
-pub(super) mod table;
+mod key;
+mod staged;
+mod table;
 
 use std::cell::{Cell, Ref, RefCell};
 use std::collections::BTreeMap;
@@ -18,14 +18,15 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering;
 
 use self::ages::Ages;
+pub(super) use self::ages::weight;
 use self::expiries::Expiries;
-use self::key::{Key, Name};
-use self::staged::Staged;
-use self::table::{Location, Table};
+pub(super) use self::key::Key;
+pub(crate) use self::key::Name;
+pub(crate) use self::staged::Staged;
+pub(super) use self::table::{Location, Table};
 use super::blob::BlobFile;
 use super::context::Context;
-use super::format::Serial;
-use super::format::record::{Namespace, Record};
+use super::format::{Namespace, Record, Serial};
 use super::segment::{Phase, Segment};
 use crate::arena::PAGE;
 use crate::expiry::Calendar;
@@ -153,7 +154,7 @@ impl BlockIndex {
 
     /// This shard's use of each directory.
     pub fn usage(&self) -> Vec<DiskUsage> {
-        let mut usage: Vec<_> = self.ctx.traffic.iter().map(Cell::get).collect();
+        let mut usage = self.ctx.traffic.borrow().clone();
         for (_, segment) in self.ctx.segments.borrow().iter() {
             if !segment.file.gone.load(Ordering::Relaxed) {
                 // Small bodies that fill a large one's padding are counted twice.
@@ -268,6 +269,7 @@ impl BlockIndex {
         self.locate(name).is_some_and(|location| location.version() == record.version)
     }
 
+    /// Marks a block as recently used, and gives its location unless it has expired.
     pub(super) fn note_use(&self, id: &BlockId) -> Option<Location> {
         let mut index = self.table.borrow_mut();
         let (position, location) = index.get_mut(&Key::new(Namespace::User, id.as_str()))?;

@@ -1,7 +1,7 @@
 //! A put or removal that is in the log, and not yet in the index.
 
 use crate::disk::blob::BlobFile;
-use crate::disk::format::record::Record;
+use crate::disk::format::Record;
 use crate::disk::segment::Hold;
 
 /// A change that the index does not show yet.

@@ -5,9 +5,7 @@ use slab::Slab;
 
 use super::key::Key;
 use crate::StorageLevel;
-use crate::disk::format::Serial;
-use crate::disk::format::body::Layout;
-use crate::disk::format::record::{Extension, Put, footprint};
+use crate::disk::format::{Extension, Layout, Put, Serial, footprint};
 
 /// Growing one table of millions would stall the shard, so there are many that grow in turn.
 const TABLES: usize = 64;

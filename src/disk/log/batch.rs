@@ -6,9 +6,8 @@ use std::rc::Rc;
 use bytes::Bytes;
 
 use crate::arena::{PAGE, Piece};
-use crate::disk::format::Seed;
 use crate::disk::format::page::{CAPACITY, Catalog, HEAD_LEN, Head, Kind};
-use crate::disk::format::record::Record;
+use crate::disk::format::{Record, Seed};
 use crate::disk::segment::Segment;
 use crate::io::{Buffers, File};
 
@@ -58,6 +57,7 @@ pub(in crate::disk) enum Lack {
 }
 
 /// Whole pages, ready to be written at `offset` and never changed again.
+#[derive(Clone)]
 pub(in crate::disk) struct Pages {
     pub offset: u64,
     pub bytes: Bytes,
@@ -245,12 +245,8 @@ impl Appender {
             durable: self.segment.durable_pages.get(),
         };
         for at in [start, last] {
-            head.seal(
-                &mut buffer[at..at + PAGE],
-                page_at(self.position + at as u64),
-                records_len,
-                self.seed,
-            );
+            let number = page_at(self.position + at as u64);
+            head.seal(&mut buffer[at..at + PAGE], number, records_len, self.seed);
         }
     }
 }

@@ -20,10 +20,10 @@ use tokio::sync::Notify;
 use self::journal::Journal;
 use self::writer::LogWriter;
 use super::context::Context;
-use super::format::record::{Namespace, Record};
+use super::format::{Namespace, Record};
 use super::placement::Slot;
 use super::settings::Durability;
-use super::space::reserve::Priority;
+use super::space::Priority;
 use crate::io::Clock;
 use crate::{ErrorKind, Result};
 
@@ -44,15 +44,11 @@ pub(crate) struct Log {
 
 impl Log {
     pub(super) fn new(ctx: &Rc<Context>) -> Self {
-        Self {
-            ctx: ctx.clone(),
-            log_writers: (0..ctx.dirs.roots.len())
-                .map(|dir| LogWriter::new(ctx.clone(), dir))
-                .collect(),
-            journal: Journal::new(ctx.clone()),
-            changed: Notify::new(),
-            has_failed_change: false.into(),
-        }
+        let dirs = 0..ctx.dirs.roots.len();
+        let log_writers = dirs.map(|dir| LogWriter::new(ctx.clone(), dir)).collect();
+        let (journal, (changed, has_failed_change)) =
+            (Journal::new(ctx.clone()), Default::default());
+        Self { ctx: ctx.clone(), log_writers, journal, changed, has_failed_change }
     }
 
     /// Waits until all changes so far are on the device, durably if the store is persistent.
@@ -65,8 +61,7 @@ impl Log {
     /// Commits in every directory, and releases the journal's entries without retiring the journal.
     pub(super) async fn commit(&self) -> Result<()> {
         let invalidations = self.journal.added();
-        let outcomes =
-            join_all(self.log_writers.iter().map(|log_writer| log_writer.commit())).await;
+        let outcomes = join_all(self.log_writers.iter().map(LogWriter::commit)).await;
         if outcomes.iter().all(Result::is_ok) {
             self.journal.release(invalidations);
         }
@@ -88,8 +83,7 @@ impl Log {
         if !self.ctx.is_persistent() {
             return Ok(());
         }
-        let outcomes =
-            join_all(self.log_writers.iter().map(|log_writer| log_writer.commit())).await;
+        let outcomes = join_all(self.log_writers.iter().map(LogWriter::commit)).await;
         let is_healthy = |(dir, _): &(usize, _)| self.ctx.dirs.failure(*dir).is_none();
         outcomes.into_iter().enumerate().filter(is_healthy).try_for_each(|(_, outcome)| outcome)
     }
@@ -129,11 +123,8 @@ impl Log {
             // stream's blocks can be removed.
             _ => (Priority::Removal, Priority::Compaction(0)),
         };
-        match self
-            .ctx
-            .with_reclaim(async || self.writer_with_capacity(record, priority).await)
-            .await
-        {
+        let attempt = async || self.writer_with_capacity(record, priority).await;
+        match self.ctx.with_reclaim(attempt).await {
             Err(error) if error.kind() == ErrorKind::DiskFull => {
                 self.writer_with_capacity(record, last_resort).await
             }

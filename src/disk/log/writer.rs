@@ -13,14 +13,12 @@ use tokio::sync::{Mutex, MutexGuard, Notify};
 use super::batch::{Appender, Lack, Pages, page_at, segment_len_for};
 use crate::disk::context::Context;
 use crate::disk::dirs::inventory::Marker;
-use crate::disk::format::Serial;
-use crate::disk::format::names::{MarkerState, SegmentName};
-use crate::disk::format::record::Record;
+use crate::disk::format::{MarkerState, Record, SegmentName, Serial};
 use crate::disk::segment::{Phase, Segment, SegmentFile};
 use crate::disk::settings::Durability;
-use crate::disk::space::reserve::Priority;
+use crate::disk::space::Priority;
 use crate::io::{File, OpenMode, Written};
-use crate::stats::DiskUsage;
+
 use crate::{Error, Result};
 
 /// A shard's log writers share one pool of buffers, so only a shard with one directory gets the
@@ -87,6 +85,7 @@ struct State {
     unsealed: Vec<(Tail, Error)>,
 }
 
+#[derive(Clone)]
 struct Extent {
     tail: Tail,
     pages: Pages,
@@ -102,16 +101,9 @@ struct Tail {
 impl LogWriter {
     pub fn new(ctx: Rc<Context>, dir: usize) -> Self {
         let is_alone = ctx.settings.placement.has_one_dir_per_shard();
-        Self {
-            ctx,
-            dir,
-            pacing: if is_alone { ALONE } else { ONE_OF_SEVERAL },
-            state: RefCell::default(),
-            append_lock: Mutex::new(()),
-            sync_lock: Mutex::new(()),
-            progress: Notify::new(),
-            seal_wanted: Notify::new(),
-        }
+        let pacing = if is_alone { ALONE } else { ONE_OF_SEVERAL };
+        let (state, append_lock, sync_lock, progress, seal_wanted) = Default::default();
+        Self { ctx, dir, pacing, state, append_lock, sync_lock, progress, seal_wanted }
     }
 
     /// Whether `record` can be pushed at once, whatever its priority.
@@ -230,7 +222,7 @@ impl LogWriter {
         };
         for Tail { segment, file, end } in tails {
             self.sync(&file).await?;
-            self.ctx.count(self.dir, DiskUsage { syncs: 1, ..DiskUsage::default() });
+            self.ctx.count(self.dir, |usage| usage.syncs += 1);
             if !file.is_at(file.path()) {
                 return Err(self.ctx.dirs.fail_as_deleted(self.dir));
             }
@@ -251,22 +243,16 @@ impl LogWriter {
     async fn retry_failed_writes(&self) -> Result<()> {
         loop {
             self.ctx.dirs.check_writable(self.dir)?;
-            let first = self
-                .state
-                .borrow()
-                .failed_writes
-                .first()
-                .map(|it| (it.tail.clone(), it.pages.offset, it.pages.bytes.clone()));
-            let Some((tail, offset, bytes)) = first else { return Ok(()) };
+            let first = self.state.borrow().failed_writes.first().cloned();
+            let Some(Extent { tail, pages: Pages { offset, bytes, .. } }) = first else {
+                return Ok(());
+            };
             let write = async || self.ctx.io.write(&tail.file, offset, bytes.clone()).await;
             // Some filesystems need free space even where they have reserved it.
-            let outcome = self
-                .ctx
-                .dirs
-                .space
-                .with_reserve(&self.ctx.io, self.dir, Priority::Compaction(0), write)
-                .await;
-            outcome.map_err(|error| self.ctx.dirs.blame(self.dir, error))?;
+            let Context { io, dirs, .. } = &*self.ctx;
+            let outcome =
+                dirs.space.with_reserve(io, self.dir, Priority::Compaction(0), write).await;
+            outcome.map_err(|error| dirs.blame(self.dir, error))?;
             let mut state = self.state.borrow_mut();
             state.failed_writes.remove(0);
             if let Some(open) =
@@ -396,13 +382,8 @@ impl LogWriter {
         if self.ctx.is_persistent() {
             self.commit().await?;
         }
-        while self
-            .state
-            .borrow()
-            .in_flight
-            .iter()
-            .any(|(extent, _)| extent.tail.segment.key == tail.segment.key)
-        {
+        let is_ours = |(extent, _): &(Extent, _)| extent.tail.segment.key == tail.segment.key;
+        while self.state.borrow().in_flight.iter().any(is_ours) {
             self.progress.notified().await;
         }
         if !self.state.borrow().failed_writes.is_empty() {
@@ -458,13 +439,10 @@ impl LogWriter {
         let mut state = self.state.borrow_mut();
         debug_assert!(!state.is_zeroing(), "this write could be overwritten with zeros");
         let (len, appender) = (pages.bytes.len() as u64, state.appender());
-        let tail = Tail {
-            segment: appender.segment.clone(),
-            file: appender.file.clone(),
-            end: appender.position(),
-        };
+        let (segment, file) = (appender.segment.clone(), appender.file.clone());
+        let tail = Tail { segment, file, end: appender.position() };
         let written = self.ctx.io.write(&tail.file, pages.offset, pages.bytes.clone());
-        self.ctx.count(self.dir, DiskUsage { written_bytes: len, ..DiskUsage::default() });
+        self.ctx.count(self.dir, |usage| usage.written_bytes += len);
         state.started += 1;
         state.held_bytes += pages.held;
         state.in_flight.push_back((Extent { tail: tail.clone(), pages }, written));
@@ -493,12 +471,8 @@ impl LogWriter {
         ctx.dirs.check_in_place(self.dir)?;
         let placement = ctx.settings.placement;
         let serial = ctx.next_serial();
-        let name = SegmentName {
-            serial,
-            slots: placement.slots(),
-            shard: ctx.shard,
-            shards: placement.shards,
-        };
+        let (slots, shards) = (placement.slots(), placement.shards);
+        let name = SegmentName { serial, slots, shard: ctx.shard, shards };
         let folder = ctx.dirs.segments_folder(self.dir);
         let new = Arc::new(SegmentFile::new(name, self.dir, &ctx.dirs, placement));
 
@@ -508,10 +482,9 @@ impl LogWriter {
         let last = self.state.borrow().appender.as_ref().map_or(0, Appender::used);
         let usual = FIRST_SEGMENT_BYTES.max(SEGMENT_GROWTH * last).min(ctx.settings.segment_size);
         let prepare = async {
-            let borrowed = ctx
-                .allocator
-                .allocate_segment(self.dir, &new.allotment, &file, least..=usual, priority)
-                .await?;
+            let (allocator, lens) = (&ctx.allocator, least..=usual);
+            let borrowed =
+                allocator.allocate_segment(self.dir, &new.allotment, &file, lens, priority).await?;
             ctx.must_sync(self.dir, ctx.io.sync(&file)).await?;
             ctx.must_sync(self.dir, ctx.io.sync_dir(&folder)).await?;
             self.retire_segment().map(|()| borrowed)
@@ -521,12 +494,9 @@ impl LogWriter {
                 let segment = ctx.add_segment(new.clone(), Phase::Open, new.allotment.bytes());
                 ctx.dirs.space.count_segments(self.dir, 1);
                 self.state.borrow_mut().borrowed = borrowed.then_some(priority);
-                self.state.borrow_mut().appender = Some(Appender::new(
-                    segment,
-                    file,
-                    ctx.dirs.seed(serial),
-                    self.pacing.batch_bytes,
-                ));
+                let (seed, batch_bytes) = (ctx.dirs.seed(serial), self.pacing.batch_bytes);
+                self.state.borrow_mut().appender =
+                    Some(Appender::new(segment, file, seed, batch_bytes));
                 self.record_marker(&new, MarkerState::Open).await?;
                 if ctx.is_persistent() {
                     let entry = new.marker.open(&ctx.io).await.ok();

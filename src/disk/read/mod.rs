@@ -25,17 +25,13 @@ use self::scan::SegmentReader;
 use super::blob::BlobFile;
 use super::context::Context;
 use super::format::body::{CHUNK, SUM_LEN};
-use super::format::page::Catalog;
-use super::format::record::is_protected;
-use super::format::{Seed, Serial, body};
-use super::index::BlockIndex;
-use super::index::key::Name;
-use super::index::table::Location;
+use super::format::{Catalog, Seed, Serial, body, is_protected};
+use super::index::{BlockIndex, Location, Name};
 use super::log::Log;
 use super::segment::{Hold, Phase, Segment};
 use crate::arena::{PAGE, Piece};
 use crate::io::File;
-use crate::stats::DiskUsage;
+
 use crate::{BlockId, Error, Result, StorageLevel};
 
 /// A blob file is read in parts of this size, a few at a time.
@@ -68,15 +64,11 @@ pub(crate) struct Found {
 
 /// One version of a block in a blob file. It delays no compaction, so it can be held for long.
 pub(crate) struct Lease {
-    source: FileSource,
+    own: Rc<BlobFile>,
+    seed: Seed,
     /// The metadata and shape, with no bytes.
     head: Loaded,
     sums: Vec<u8>,
-}
-
-struct FileSource {
-    own: Rc<BlobFile>,
-    seed: Seed,
 }
 
 /// Some bytes of a file, in a buffer of whole pages.
@@ -157,13 +149,8 @@ fn span_of(range: &Range<u64>, size: u64) -> Range<u64> {
 }
 
 impl Reader {
-    pub(super) fn new(ctx: &Rc<Context>, index: &Rc<BlockIndex>, log: &Rc<Log>) -> Self {
-        Self {
-            ctx: ctx.clone(),
-            index: index.clone(),
-            log: log.clone(),
-            limiter: ReadLimiter::new(),
-        }
+    pub(super) fn new(ctx: Rc<Context>, index: Rc<BlockIndex>, log: Rc<Log>) -> Self {
+        Self { ctx, index, log, limiter: ReadLimiter::new() }
     }
 
     /// Finds a block for a reader, unless it has expired.
@@ -178,16 +165,14 @@ impl Reader {
     /// Reads `range`, which lies within the block, and the metadata.
     pub async fn read(&self, found: &Found, range: Range<u64>) -> Result<Loaded> {
         let Some(own) = &found.file else {
-            return self
-                .read_packed(found, range)
-                .await
-                .map_err(|error| self.explain(found, error));
+            let loaded = self.read_packed(found, range).await;
+            return loaded.map_err(|error| self.explain(found, error));
         };
         Box::pin(async {
             let trailer = self.read_trailer(found, chunks_of(&range)).await;
             let (head, sums) = trailer.map_err(|error| self.explain(found, error))?;
-            let source = self.file_source(found, own);
-            Ok(Loaded { pieces: self.read_file(&source, &sums, range).await?, ..head })
+            let seed = self.ctx.dirs.seed(found.version());
+            Ok(Loaded { pieces: self.read_file(own, seed, &sums, range).await?, ..head })
         })
         .await
     }
@@ -197,12 +182,13 @@ impl Reader {
         let Some(own) = &found.file else { return Ok(None) };
         let trailer = self.read_trailer(found, chunks_of(&(0..found.size()))).await;
         let (head, sums) = trailer.map_err(|error| self.explain(found, error))?;
-        Ok(Some(Lease { source: self.file_source(found, own), head, sums }))
+        Ok(Some(Lease { own: own.clone(), seed: self.ctx.dirs.seed(found.version()), head, sums }))
     }
 
     pub async fn read_leased(&self, lease: &Lease, range: Range<u64>) -> Result<Loaded> {
         let sums = &lease.sums[chunks_of(&range).start * SUM_LEN..];
-        Ok(Loaded { pieces: self.read_file(&lease.source, sums, range).await?, ..lease.head() })
+        let pieces = self.read_file(&lease.own, lease.seed, sums, range).await?;
+        Ok(Loaded { pieces, ..lease.head() })
     }
 
     /// Checks all of a block, of any size.
@@ -267,12 +253,8 @@ impl Reader {
             let part = |part: Range<usize>| &window[part.start - span.start..part.end - span.start];
             self.check_head(found, part(layout.head()))?;
             if layout.has_table() {
-                self.check_packed(
-                    found,
-                    part(span.clone()),
-                    part(layout.sums(chunks_of(&range))),
-                    span.start,
-                )?;
+                let sums = part(layout.sums(chunks_of(&range)));
+                self.check_packed(found, part(span.clone()), sums, span.start)?;
             }
             let head = found.head(part(layout.metadata()))?;
             (window, head)
@@ -296,25 +278,21 @@ impl Reader {
         self.ctx.dirs.explain_read(found.hold.segment.file.dir, error)
     }
 
-    fn file_source(&self, found: &Found, own: &Rc<BlobFile>) -> FileSource {
-        FileSource { own: own.clone(), seed: self.ctx.dirs.seed(found.version()) }
-    }
-
     /// `sums` starts with the checksum of the first chunk that `range` touches.
     async fn read_file(
         &self,
-        source: &FileSource,
+        own: &BlobFile,
+        seed: Seed,
         sums: &[u8],
         range: Range<u64>,
     ) -> Result<SmallVec<[Bytes; 1]>> {
-        let FileSource { own, seed } = source;
         let (span, range) = (span_of(&range, own.size), &range);
         let read_part = async |start: u64| {
             let part = start..span.end.min(start + PART_BYTES);
             let file = &own.open(&self.ctx).await?.file;
             let window = self.read_pages(own.dir, file, part.clone()).await?;
             let sums = &sums[(start - span.start) as usize / CHUNK * SUM_LEN..];
-            check_chunks(&window, sums, start as usize, *seed, file.path())?;
+            check_chunks(&window, sums, start as usize, seed, file.path())?;
             Ok(self.lend(window, start, &(range.start.max(start)..range.end.min(part.end))))
         };
         let parts = span.clone().step_by(PART_BYTES as usize).map(&read_part);
@@ -353,12 +331,10 @@ impl Reader {
             false => self.ctx.buffers.take(wanted.end)?,
         };
         let (buffer, count) = self.ctx.io.read(file, offset, buffer).await?;
-        self.ctx.count(dir, DiskUsage { read_bytes: count as u64, ..DiskUsage::default() });
+        self.ctx.count(dir, |usage| usage.read_bytes += count as u64);
         if count < wanted.end {
-            return Err(Error::corrupt(
-                format!("the file ends before byte {}", range.end),
-                file.path(),
-            ));
+            let message = format!("the file ends before byte {}", range.end);
+            return Err(Error::corrupt(message, file.path()));
         }
         Ok(Window { buffer, range: wanted })
     }
@@ -379,12 +355,7 @@ impl Reader {
     }
 
     fn check_packed(&self, found: &Found, data: &[u8], sums: &[u8], start: usize) -> Result<()> {
-        check_chunks(
-            data,
-            sums,
-            start,
-            self.ctx.dirs.seed(found.version()),
-            &found.hold.segment.file.path,
-        )
+        let seed = self.ctx.dirs.seed(found.version());
+        check_chunks(data, sums, start, seed, &found.hold.segment.file.path)
     }
 }

@@ -8,13 +8,12 @@ use bytes::Bytes;
 use crate::arena::{PAGE, Piece};
 use crate::disk::context::Context;
 use crate::disk::dirs::inventory;
-use crate::disk::format::Seed;
-use crate::disk::format::names::MarkerState;
 use crate::disk::format::page::{Catalog, Head, Kind};
-use crate::disk::format::record::Record;
+use crate::disk::format::{MarkerState, Record, Seed};
 use crate::disk::segment::SegmentFile;
 use crate::disk::settings::DiskSettings;
 use crate::io::{Buffers, File, Io};
+use crate::stats::FindingKind::{DamagedCopy, LostRecords, TornTail};
 use crate::stats::{Finding, FindingKind};
 use crate::{Error, ErrorKind, Result};
 
@@ -174,8 +173,8 @@ impl<'a> SegmentReader<'a> {
         if !is_whole {
             return Err(error);
         }
-        let detail = "the device cannot read the index at the end of the segment".to_owned();
-        let finding = Finding::new(FindingKind::DamagedCopy, self.file.path(), detail);
+        let detail = "the device cannot read the index at the end of the segment";
+        let finding = self.finding(DamagedCopy, detail);
         Ok(Contents { findings: vec![finding], ..Contents::sealed(catalog, len) })
     }
 
@@ -198,9 +197,7 @@ impl<'a> SegmentReader<'a> {
         let mut findings = self.damage(&survey, false);
         let rewrites = !self.settings.is_read_only;
         let catalog = self.collect_whole_records(&survey, &mut findings, rewrites).await?;
-        let mut lose = |detail| {
-            findings.push(Finding::new(FindingKind::LostRecords, self.file.path(), detail))
-        };
+        let mut lose = |detail| findings.push(self.finding(LostRecords, detail));
         let has_lost_its_end = match (segment.marker_state, noted) {
             (Some(MarkerState::Sealed), _) => !survey.reaches_index(&catalog, len),
             (_, Some(durable)) => survey.pages < durable || len == 0,
@@ -214,12 +211,10 @@ impl<'a> SegmentReader<'a> {
             lose(format!("all after byte {} is gone", offset_of(survey.frames_end()).min(len)));
         }
         if let Some(pages) = survey.unreadable_frame() {
-            lose(format!(
-                "the device cannot read parts of {}, which may hold records",
-                byte_span(pages)
-            ));
+            let span = byte_span(pages);
+            lose(format!("the device cannot read parts of {span}, which may hold records"));
         }
-        let loss = findings.iter().find(|finding| finding.kind == FindingKind::LostRecords);
+        let loss = findings.iter().find(|finding| finding.kind == LostRecords);
         if let Some(loss) = loss.filter(|_| !self.settings.opens_with_lost_records()) {
             return Err(inventory::refusal(loss));
         }
@@ -288,6 +283,10 @@ impl<'a> SegmentReader<'a> {
         Err(self.unsteady())
     }
 
+    fn finding(&self, kind: FindingKind, detail: impl Into<String>) -> Finding {
+        Finding::new(kind, self.file.path(), detail.into())
+    }
+
     fn unsteady(&self) -> Error {
         Error::new(ErrorKind::Io, "the device gives other bytes at each read").at(self.file.path())
     }
@@ -336,27 +335,19 @@ impl<'a> SegmentReader<'a> {
     /// The faults that no crash explains.
     fn damage(&self, survey: &Survey, has_index: bool) -> Vec<Finding> {
         let mut findings = Vec::new();
-        let mut report = |kind, detail| findings.push(Finding::new(kind, self.file.path(), detail));
+        let mut report = |kind, detail| findings.push(self.finding(kind, detail));
         if survey.was_sealed && !has_index {
-            report(
-                FindingKind::DamagedCopy,
-                "the index at the end of the segment is damaged".to_owned(),
-            );
+            report(DamagedCopy, "the index at the end of the segment is damaged".to_owned());
         }
         for gap in survey.gaps().filter(|gap| gap.start < survey.durable) {
-            let kind = if has_index { FindingKind::DamagedCopy } else { FindingKind::LostRecords };
-            report(
-                kind,
-                format!("both copies of the record headers are damaged in {}", byte_span(gap)),
-            );
+            let kind = if has_index { DamagedCopy } else { LostRecords };
+            let span = byte_span(gap);
+            report(kind, format!("both copies of the record headers are damaged in {span}"));
         }
         for (&first, frame) in survey.frames.range(..survey.durable) {
             if frame.intact_copies < 2 {
                 let span = byte_span(first..frame.end);
-                report(
-                    FindingKind::DamagedCopy,
-                    format!("one copy of the record headers is damaged in {span}"),
-                );
+                report(DamagedCopy, format!("one copy of the record headers is damaged in {span}"));
             }
         }
         findings
@@ -387,11 +378,7 @@ impl<'a> SegmentReader<'a> {
                         }
                         let detail =
                             format!("the device cannot read the last put of {:?}", record.id);
-                        findings.push(Finding::new(
-                            FindingKind::LostRecords,
-                            self.file.path(),
-                            detail,
-                        ));
+                        findings.push(self.finding(LostRecords, detail));
                         catalog.push(&record);
                     }
                     (Some(record), _) => drop(catalog.push(&record)),
@@ -412,7 +399,7 @@ impl<'a> SegmentReader<'a> {
             let from = offset_of(survey.durable);
             let detail =
                 format!("dropped incomplete writes after byte {from}, with {torn} known records");
-            findings.push(Finding::new(FindingKind::TornTail, self.file.path(), detail));
+            findings.push(self.finding(TornTail, detail));
         }
         Ok(catalog)
     }

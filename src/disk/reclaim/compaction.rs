@@ -10,16 +10,14 @@ use tokio::sync::{Mutex, Notify};
 
 use crate::arena::PAGE;
 use crate::disk::context::Context;
-use crate::disk::format::Serial;
-use crate::disk::format::record::Record;
-use crate::disk::index::BlockIndex;
-use crate::disk::index::key::Key;
+use crate::disk::format::{Record, Serial};
+use crate::disk::index::{BlockIndex, Key};
 use crate::disk::log::Log;
 use crate::disk::read::Reader;
 use crate::disk::segment::{Phase, Segment, SegmentFile};
-use crate::disk::space::reserve::Priority;
+use crate::disk::space::Priority;
 use crate::disk::write::Writer;
-use crate::stats::DiskUsage;
+
 use crate::{Error, ErrorKind, Result};
 
 pub(in crate::disk) const MIN_GAIN_BYTES: u64 = 4 * PAGE as u64;
@@ -27,6 +25,9 @@ pub(in crate::disk) const MIN_GAIN_BYTES: u64 = 4 * PAGE as u64;
 const WINDOW_BYTES: u64 = 1 << 20;
 /// A tiny segment counts as this large, so that many of them get merged.
 const MIN_WEIGHT_BYTES: u64 = 256 << 10;
+
+/// The parts of the disk store that reclaiming works on.
+pub(super) type Parts = (Rc<Context>, Rc<BlockIndex>, Rc<Log>, Rc<Reader>, Rc<Writer>);
 
 /// Compacts one shard's segments.
 pub(in crate::disk) struct Compactor {
@@ -90,27 +91,13 @@ impl OldestDead {
 }
 
 impl Compactor {
-    pub(in crate::disk) fn new(
-        ctx: &Rc<Context>,
-        index: &Rc<BlockIndex>,
-        log: &Rc<Log>,
-        reader: &Rc<Reader>,
-        writer: &Rc<Writer>,
-    ) -> Self {
-        Self {
-            ctx: ctx.clone(),
-            index: index.clone(),
-            log: log.clone(),
-            reader: reader.clone(),
-            writer: writer.clone(),
-            lock: Mutex::new(()),
-            stalled: Notify::new(),
-            merged_in_vain: 0.into(),
-        }
+    pub fn new((ctx, index, log, reader, writer): Parts) -> Self {
+        let (lock, stalled, merged_in_vain) = Default::default();
+        Self { ctx, index, log, reader, writer, lock, stalled, merged_in_vain }
     }
 
     /// Compacts the segments that are due now. `true` if there were any.
-    pub(in crate::disk) async fn compact_due(&self) -> Result<bool> {
+    pub async fn compact_due(&self) -> Result<bool> {
         let outcome = self.compact_in_turn().await;
         // Writers must not wait for a pass that has ended, however it did.
         self.writer.throttle.set_behind(false);
@@ -146,7 +133,7 @@ impl Compactor {
         Ok(any)
     }
 
-    pub(in crate::disk) fn assess(&self) -> Option<Due> {
+    pub fn assess(&self) -> Option<Due> {
         let segment_size = self.ctx.settings.segment_size;
         self.ctx.forget_deleted_segments();
         let oldest = OldestDead::of(&self.ctx);
@@ -181,7 +168,7 @@ impl Compactor {
     }
 
     /// The segment that frees the most for its size, if that is this `fraction` of it.
-    pub(in crate::disk) fn most_gainful(&self, fraction: u64) -> Option<Rc<Segment>> {
+    pub fn most_gainful(&self, fraction: u64) -> Option<Rc<Segment>> {
         self.ctx.forget_deleted_segments();
         let (oldest, segments) = (OldestDead::of(&self.ctx), self.ctx.segments.borrow());
         let segments = || segments.iter().map(|(_, segment)| segment);
@@ -203,7 +190,7 @@ impl Compactor {
 
     /// Compaction on the reserve leaves segments no larger than its victims, and each has a fixed cost.
     /// This moves the smallest of one directory into one.
-    pub(in crate::disk) async fn merge_small_segments(&self) -> Result<()> {
+    pub async fn merge_small_segments(&self) -> Result<()> {
         let mut segments = self.ctx.all_segments();
         let count = segments.len();
         if count <= self.merged_in_vain.get() {
@@ -240,16 +227,18 @@ impl Compactor {
         outcome
     }
 
-    /// The caller holds the compactor's lock.
-    pub(in crate::disk) async fn compact_segment(&self, segment: &Rc<Segment>) -> Result<()> {
-        self.with_space_for(segment, segment.len.get(), async |priority| {
-            self.compact_with_priority(segment, priority).await
-        })
-        .await
+    /// Compacts `victim`, or leaves it for later if it cannot be read. The caller holds the compactor's lock.
+    pub async fn compact_or_skip(&self, victim: &Rc<Segment>) -> Result<()> {
+        self.skip_if_unreadable(victim, self.compact_segment(victim).await)
+    }
+
+    async fn compact_segment(&self, segment: &Rc<Segment>) -> Result<()> {
+        let work = async |priority| self.compact_with_priority(segment, priority).await;
+        self.with_space_for(segment, segment.len.get(), work).await
     }
 
     /// Runs `work`, which frees `segment`, on free space or else on `room` bytes of the reserve.
-    pub(in crate::disk) async fn with_space_for(
+    pub async fn with_space_for(
         &self,
         segment: &Segment,
         room: u64,
@@ -285,7 +274,7 @@ impl Compactor {
             && self.ctx.segments.borrow().iter().any(|(_, it)| is_owed(&it.file))
     }
 
-    pub(in crate::disk) async fn compact_with_priority(
+    pub async fn compact_with_priority(
         &self,
         segment: &Rc<Segment>,
         priority: Priority,
@@ -303,8 +292,8 @@ impl Compactor {
         }
         segment.file.draining.store(true, Ordering::Relaxed);
         self.release(segment).await?;
-        let work = DiskUsage { compactions: 1, moved_bytes, ..DiskUsage::default() };
-        self.ctx.count(segment.file.dir, work);
+        self.ctx.count(segment.file.dir, |usage| usage.compactions += 1);
+        self.ctx.count(segment.file.dir, |usage| usage.moved_bytes += moved_bytes);
         tracing::debug!(path = ?segment.file.path, moved_bytes, "compacted a segment");
         Ok(())
     }
@@ -344,10 +333,8 @@ impl Compactor {
         }
         let copy = async |mut record: Record<'_>, bytes: Option<&[u8]>| {
             let Some(bytes) = bytes else {
-                return self
-                    .writer
-                    .write_tombstones([(record.id, record.version)].into_iter(), priority, |_| ())
-                    .await;
+                let damaged = std::iter::once((record.id, record.version));
+                return self.writer.write_tombstones(damaged, priority, |_| ()).await;
             };
             let log_writer = self.log.writer_with_capacity(&record, priority).await?;
             if matters(&record) {
@@ -361,10 +348,8 @@ impl Compactor {
             return Ok(false);
         }
         if segment.live_bytes.get() > 0 || tombstone_bytes < segment.tombstone_bytes.get() {
-            return Err(Error::corrupt(
-                "some of its record headers are damaged",
-                &segment.file.path,
-            ));
+            let message = "some of its record headers are damaged";
+            return Err(Error::corrupt(message, &segment.file.path));
         }
         Ok(true)
     }
@@ -429,11 +414,7 @@ impl Compactor {
 
     /// If the error is in `victim` itself, marks it to be tried later and returns `Ok`, so that
     /// other segments can be compacted.
-    pub(in crate::disk) fn skip_if_unreadable(
-        &self,
-        victim: &Segment,
-        outcome: Result<()>,
-    ) -> Result<()> {
+    pub fn skip_if_unreadable(&self, victim: &Segment, outcome: Result<()>) -> Result<()> {
         match outcome {
             Err(error)
                 if error.path() == Some(&victim.file.path)
@@ -451,14 +432,14 @@ impl Compactor {
         }
     }
 
-    pub(in crate::disk) fn retry_stuck_segments(&self) {
+    pub fn retry_stuck_segments(&self) {
         for (_, segment) in self.ctx.segments.borrow().iter() {
             segment.phase.update(|phase| if phase == Phase::Stuck { Phase::Sealed } else { phase });
         }
     }
 
     /// Lets go of a segment, and deletes it if no other shard holds it.
-    pub(in crate::disk) async fn release(&self, segment: &Segment) -> Result<()> {
+    pub async fn release(&self, segment: &Segment) -> Result<()> {
         segment.phase.set(Phase::Released);
         self.ctx.descriptors.close(segment.file.serial);
         if segment.file.holders.fetch_sub(1, Ordering::AcqRel) == 1 {

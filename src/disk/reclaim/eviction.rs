@@ -12,18 +12,17 @@ use std::rc::Rc;
 use futures_lite::future::yield_now;
 use smol_str::SmolStr;
 
-use super::compaction::{Compactor, OldestDead};
+use super::compaction::{Compactor, OldestDead, Parts};
 use super::reaper::Reaper;
 use crate::disk::context::Context;
 use crate::disk::format::Serial;
-use crate::disk::index::BlockIndex;
-use crate::disk::index::ages::weight;
+use crate::disk::index::{BlockIndex, weight};
 use crate::disk::log::Log;
 use crate::disk::read::Reader;
 use crate::disk::segment::{Phase, Segment};
-use crate::disk::space::reserve::Priority;
+use crate::disk::space::Priority;
 use crate::disk::write::Writer;
-use crate::stats::DiskUsage;
+
 use crate::{ErrorKind, Result};
 
 /// A segment is compacted before any block is evicted if this fraction of it is garbage. A lower
@@ -74,29 +73,13 @@ struct Search<'a> {
 }
 
 impl Evictor {
-    pub(in crate::disk) fn new(
-        ctx: &Rc<Context>,
-        index: &Rc<BlockIndex>,
-        log: &Rc<Log>,
-        reader: &Rc<Reader>,
-        writer: &Rc<Writer>,
-        compactor: &Rc<Compactor>,
-        reaper: Rc<Reaper>,
-    ) -> Self {
-        Self {
-            ctx: ctx.clone(),
-            index: index.clone(),
-            log: log.clone(),
-            reader: reader.clone(),
-            writer: writer.clone(),
-            compactor: compactor.clone(),
-            reaper,
-            cold_files: RefCell::default(),
-        }
+    pub fn new(parts: Parts, compactor: Rc<Compactor>, reaper: Rc<Reaper>) -> Self {
+        let (ctx, index, log, reader, writer) = parts;
+        Self { ctx, index, log, reader, writer, compactor, reaper, cold_files: RefCell::default() }
     }
 
     /// Evicts ahead of need. `true` if that freed something.
-    pub(in crate::disk) async fn regain_headroom(&self, copies: &dyn Copies) -> Result<bool> {
+    pub async fn regain_headroom(&self, copies: &dyn Copies) -> Result<bool> {
         if !self.ctx.lacks_headroom() || self.index.ages.evictable_bytes() == 0 {
             return Ok(false);
         }
@@ -112,13 +95,10 @@ impl Evictor {
 
     /// Frees some of a cache's space, unless a much larger shard should do it. Returns `true` if it
     /// did. The caller holds the compactor's lock.
-    pub(in crate::disk) async fn reclaim_cache(&self, copies: &dyn Copies) -> Result<bool> {
+    pub async fn reclaim_cache(&self, copies: &dyn Copies) -> Result<bool> {
         let Some(cache) = &self.ctx.pressure.cache else { return Ok(false) };
         if let Some(victim) = self.compactor.most_gainful(GARBAGE_FRACTION) {
-            match self
-                .compactor
-                .skip_if_unreadable(&victim, self.compactor.compact_segment(&victim).await)
-            {
+            match self.compactor.compact_or_skip(&victim).await {
                 // Compaction found no space, but evicting blob files needs almost none.
                 Err(error) if error.kind() == ErrorKind::DiskFull => {}
                 outcome => return outcome.map(|()| true),
@@ -170,9 +150,9 @@ impl Evictor {
         let (oldest, segments) = (OldestDead::of(&self.ctx), self.ctx.all_segments());
         let needed: u64 = segments.iter().map(|it| oldest.kept(it) - it.live_bytes.get()).sum();
         match segments.iter().find(|it| oldest.is_in(it) && self.ctx.may_compact(it)) {
-            Some(victim) if needed > self.index.ages.evictable_bytes() / TOMBSTONE_FRACTION => self
-                .compactor
-                .skip_if_unreadable(victim, self.compactor.compact_segment(victim).await),
+            Some(victim) if needed > self.index.ages.evictable_bytes() / TOMBSTONE_FRACTION => {
+                self.compactor.compact_or_skip(victim).await
+            }
             _ => Ok(()),
         }
     }
@@ -226,10 +206,8 @@ impl Evictor {
             self.evict_cold(&packed, search, priority).await?;
             self.compactor.compact_with_priority(segment, priority).await
         };
-        self.compactor
-            .with_space_for(segment, segment.len.get(), evict_and_compact)
-            .await
-            .map(|()| true)
+        self.compactor.with_space_for(segment, segment.len.get(), evict_and_compact).await?;
+        Ok(true)
     }
 
     /// Evicts about a segment's worth of the blob files that were found cold. `true` if there were any.
@@ -263,16 +241,11 @@ impl Evictor {
         let mut any = false;
         let evicted = |place: usize| {
             search.copies.discard(&cold[place].id);
-            self.ctx.count(cold[place].dir, DiskUsage { evictions: 1, ..DiskUsage::default() });
+            self.ctx.count(cold[place].dir, |usage| usage.evictions += 1);
             any = true;
         };
-        self.writer
-            .write_tombstones(
-                cold.iter().map(|victim| (&*victim.id, victim.version)),
-                priority,
-                evicted,
-            )
-            .await?;
+        let blocks = cold.iter().map(|victim| (&*victim.id, victim.version));
+        self.writer.write_tombstones(blocks, priority, evicted).await?;
         Ok(any)
     }
 

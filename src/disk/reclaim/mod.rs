@@ -44,7 +44,7 @@ pub(crate) struct Reclaimer {
     log: Rc<Log>,
     pub(super) compactor: Rc<Compactor>,
     evictor: Evictor,
-    reaper: Rc<Reaper>,
+    pub(super) reaper: Rc<Reaper>,
 }
 
 impl Reclaimer {
@@ -56,9 +56,10 @@ impl Reclaimer {
         writer: &Rc<Writer>,
         blobs: &BlobFiles,
     ) -> Self {
-        let compactor = Rc::new(Compactor::new(ctx, index, log, reader, writer));
+        let parts = || (ctx.clone(), index.clone(), log.clone(), reader.clone(), writer.clone());
+        let compactor = Rc::new(Compactor::new(parts()));
         let reaper = Rc::new(Reaper::new(ctx, log, blobs.garbage.clone()));
-        let evictor = Evictor::new(ctx, index, log, reader, writer, &compactor, reaper.clone());
+        let evictor = Evictor::new(parts(), compactor.clone(), reaper.clone());
         Self { ctx: ctx.clone(), log: log.clone(), compactor, evictor, reaper }
     }
 
@@ -66,10 +67,6 @@ impl Reclaimer {
     pub(super) fn wake(&self) {
         self.ctx.wake_compactor();
         self.reaper.garbage.added.notify_one();
-    }
-
-    pub(super) async fn reap(&self) -> Result<()> {
-        self.reaper.reap().await
     }
 
     /// Reclaims the space that is due now.
@@ -182,9 +179,7 @@ impl Reclaimer {
             }
         }
         match self.compactor.most_gainful(GAIN_FRACTION) {
-            Some(victim) => self
-                .compactor
-                .skip_if_unreadable(&victim, self.compactor.compact_segment(&victim).await),
+            Some(victim) => self.compactor.compact_or_skip(&victim).await,
             None => Ok(()),
         }
     }

@@ -19,12 +19,12 @@ pub(in crate::disk) struct Reaper {
 }
 
 impl Reaper {
-    pub(in crate::disk) fn new(ctx: &Rc<Context>, log: &Rc<Log>, garbage: Rc<Garbage>) -> Self {
+    pub fn new(ctx: &Rc<Context>, log: &Rc<Log>, garbage: Rc<Garbage>) -> Self {
         Self { ctx: ctx.clone(), log: log.clone(), garbage, lock: Mutex::new(()) }
     }
 
     /// Deletes blob files that nothing needs, once what replaced them is durable.
-    pub(in crate::disk) async fn reap(&self) -> Result<()> {
+    pub async fn reap(&self) -> Result<()> {
         let _guard = self.lock.lock().await;
         let garbage = &self.garbage.files;
         let files = garbage.take();

@@ -22,18 +22,14 @@ use self::open::Store;
 use super::blob::BlobFiles;
 use super::context::Context;
 use super::dirs::inventory::Inventory;
-use super::format::Serial;
-use super::format::manifest::Manifest;
-use super::format::record::{Extension, Record, is_protected};
-use super::index::BlockIndex;
-use super::index::key::Key;
-use super::index::table::Table;
+use super::format::{Extension, Manifest, Put, Record, Serial, is_protected};
+use super::index::{BlockIndex, Key, Location, Table};
 use super::log::journal::journal_len;
 use super::log::{Log, journal};
 use super::read::scan::{Contents, SegmentReader};
 use super::reclaim::compaction::Compactor;
 use super::segment::{Hold, Phase, Segment, SegmentFile};
-use super::space::reserve::Priority;
+use super::space::Priority;
 use super::write::Writer;
 use crate::barrier::Barrier;
 use crate::stats::{Finding, FindingKind};
@@ -69,25 +65,16 @@ struct Replay {
 
 impl Recovery {
     pub(super) fn new(
-        ctx: &Rc<Context>,
-        index: &Rc<BlockIndex>,
-        log: &Rc<Log>,
-        writer: &Rc<Writer>,
-        blobs: &Rc<BlobFiles>,
-        compactor: &Rc<Compactor>,
+        ctx: Rc<Context>,
+        index: Rc<BlockIndex>,
+        log: Rc<Log>,
+        writer: Rc<Writer>,
+        blobs: Rc<BlobFiles>,
+        compactor: Rc<Compactor>,
         store: Arc<Store>,
     ) -> Self {
-        Self {
-            ctx: ctx.clone(),
-            index: index.clone(),
-            log: log.clone(),
-            writer: writer.clone(),
-            blobs: blobs.clone(),
-            compactor: compactor.clone(),
-            store,
-            superseded: Cell::default(),
-            findings: RefCell::default(),
-        }
+        let (superseded, findings) = Default::default();
+        Self { ctx, index, log, writer, blobs, compactor, store, superseded, findings }
     }
 
     pub(super) fn has_void_blocks(&self) -> bool {
@@ -100,17 +87,11 @@ impl Recovery {
 
     pub(super) async fn recover(&self, hasher: ahash::RandomState) -> Result<()> {
         let ctx = self.ctx.clone();
-        let mut replay = Replay {
-            tombstones: Table::new(hasher),
-            files: BTreeMap::new(),
-            superseded: HashSet::new(),
-        };
+        let (files, superseded) = Default::default();
+        let mut replay = Replay { tombstones: Table::new(hasher), files, superseded };
         let mut findings = if ctx.shard == 0 { self.store.findings.clone() } else { Vec::new() };
-        let ours = self
-            .store
-            .segments
-            .iter()
-            .filter(|file| file.owner.is_none_or(|owner| owner == ctx.shard));
+        let segments = self.store.segments.iter();
+        let ours = segments.filter(|file| file.owner.is_none_or(|owner| owner == ctx.shard));
         let load = async |file: &Arc<SegmentFile>| {
             let descriptor = ctx.open_segment(file).await?;
             let reader = SegmentReader::of(&ctx, file, &descriptor.file);
@@ -157,11 +138,8 @@ impl Recovery {
     ) -> Result<()> {
         file.allotment.set(contents.len);
         self.ctx.dirs.space.note_segment(file.dir, contents.len);
-        let phase = if contents.is_sealed || !self.ctx.settings.is_read_only {
-            Phase::Sealed
-        } else {
-            Phase::Open
-        };
+        let is_sealed = contents.is_sealed || !self.ctx.settings.is_read_only;
+        let phase = if is_sealed { Phase::Sealed } else { Phase::Open };
         let segment = self.ctx.add_segment(file, phase, contents.len);
         let (mut all_bytes, mut our_bytes) = (0, 0);
         for record in contents.catalog.records() {
@@ -221,12 +199,10 @@ impl Recovery {
             replay.files.remove(&replaced.version());
         }
         match record.put {
-            Some(put) => {
-                replay.files.extend(
-                    put.file
-                        .map(|file| (record.version, (file.name, put.size, record.id.to_owned()))),
-                );
+            Some(Put { file: Some(file), size, .. }) => {
+                _ = replay.files.insert(record.version, (file.name, size, record.id.to_owned()))
             }
+            Some(_) => {}
             None => _ = replay.tombstones.insert(key, record.version),
         }
     }
@@ -248,10 +224,7 @@ impl Recovery {
             // Until the manifest has the new eras, only the journals and the markers show that
             // blocks are stale, so those are cleared afterwards.
             if eras != doubts.eras {
-                dirs.update_manifest(&self.ctx.io, &self.ctx.buffers, |manifest| {
-                    manifest.eras = eras
-                })
-                .await?;
+                dirs.update_manifest(io, &self.ctx.buffers, |it| it.eras = eras).await?;
                 dirs.check_all_writable()?;
             }
             if doubts.has_lost_changes.load(Relaxed) {
@@ -295,13 +268,9 @@ impl Recovery {
         let is_suspect = |version: Serial| {
             version.epoch < eras.void_before || doubts.invalidated.contains(&version)
         };
-        let suspects = Vec::from_iter(
-            self.index
-                .table()
-                .iter()
-                .filter(|(_, _, it)| is_suspect(it.version()))
-                .map(|(position, ..)| position),
-        );
+        let suspect =
+            |(position, _, it): (_, _, &Location)| is_suspect(it.version()).then_some(position);
+        let suspects = Vec::from_iter(self.index.table().iter().filter_map(suspect));
         for positions in suspects.chunks(BATCH) {
             let (mut stale, mut removed) = (Vec::<(SmolStr, _)>::new(), Vec::new());
             for &position in positions {
@@ -350,8 +319,7 @@ impl Recovery {
             if !faults.is_empty() || segment.phase.get() == Phase::Stuck {
                 self.ctx.dirs.check_writable(segment.file.dir)?;
                 // A block that the device cannot read stays, and so does its segment.
-                self.compactor
-                    .skip_if_unreadable(&segment, self.compactor.compact_segment(&segment).await)?;
+                self.compactor.compact_or_skip(&segment).await?;
             }
             findings.extend(faults);
         }

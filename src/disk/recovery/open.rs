@@ -11,16 +11,15 @@ use parking_lot::Mutex;
 use crate::disk::dirs::inventory::Inventory;
 use crate::disk::dirs::membership::Membership;
 use crate::disk::dirs::{Directories, inventory};
-use crate::disk::format::manifest::{Eras, Manifest};
 use crate::disk::format::names::{INVENTORY, SegmentName};
-use crate::disk::format::{Serial, names};
+use crate::disk::format::{Eras, Manifest, Serial, names};
 use crate::disk::log::journal;
 use crate::disk::log::journal::journal_len;
 use crate::disk::placement::Slot;
 use crate::disk::read::scan::SegmentReader;
 use crate::disk::segment::SegmentFile;
 use crate::disk::settings::{DiskSettings, Durability};
-use crate::disk::space::pressure::Pressure;
+use crate::disk::space::Pressure;
 use crate::io::{Buffers, Io, Root};
 use crate::stats::{Finding, FindingKind};
 use crate::{BlockKind, Result};
@@ -112,9 +111,8 @@ impl Store {
         if !settings.is_read_only {
             membership.begin_epoch(io, &store.dirs.space).await?;
         }
-        for dir in (0..store.dirs.roots.len())
-            .filter(|&dir| !settings.is_read_only || !membership.is_void(dir))
-        {
+        let is_used = |&dir: &usize| !settings.is_read_only || !membership.is_void(dir);
+        for dir in (0..store.dirs.roots.len()).filter(is_used) {
             store.take_inventory(io, dir, settings).await?;
         }
         if let Some(loss) = store.findings.first().filter(|_| !settings.opens_with_lost_records()) {
@@ -126,13 +124,8 @@ impl Store {
         // A segment from another layout is shared by all shards, so it is sealed here, once.
         for file in store.segments.iter().filter(|file| file.owner.is_none()) {
             let opened = io.open(&file.path, store.dirs.mode(file.dir)).await?;
-            let reader = SegmentReader {
-                io,
-                buffers: &buffers,
-                file: &opened,
-                seed: store.dirs.seed(file.serial),
-                settings: &settings,
-            };
+            let (buffers, settings, seed) = (&buffers, &settings, store.dirs.seed(file.serial));
+            let reader = SegmentReader { io, buffers, file: &opened, seed, settings };
             store.findings.extend(reader.recover(file).await?.findings);
         }
         Ok(store)
@@ -192,11 +185,7 @@ impl Store {
             Some(invalidated) => self.doubts.invalidated = invalidated,
             None => {
                 let detail = "the last removals and replacements may be lost, as in a power loss, so the cache drops its evictable blocks";
-                self.findings.push(Finding::new(
-                    FindingKind::TornTail,
-                    &root.path,
-                    detail.to_owned(),
-                ));
+                self.findings.push(Finding::new(FindingKind::TornTail, &root.path, detail.into()));
                 *self.doubts.has_lost_changes.get_mut() = true;
             }
         }

@@ -74,9 +74,8 @@ impl Allocator {
                 && (self.settings.is_cache
                     || (victim_len == 0 && self.space.may_be_overdrawn.load(Relaxed)))
             {
-                let len =
-                    victim_len.min(self.settings.segment_size).max(least).max(LEAST_DRAW_BYTES);
-                allotment.set(len.next_multiple_of(PAGE as u64));
+                let len = victim_len.min(self.settings.segment_size).max(least);
+                allotment.set(len.max(LEAST_DRAW_BYTES).next_multiple_of(PAGE as u64));
                 return self.extend(file, allotment, 0).await.map(|()| true);
             }
             if priority == Priority::Normal || len == least {
@@ -119,11 +118,7 @@ impl Allocator {
         let (file, before) = (reserve.open(&self.io).await?, reserve.held.bytes());
         space.charge_sparing(&reserve.held, len, 0)?;
         let outcome = reserve.occupy(&self.io, &file, before..reserve.held.bytes()).await;
-        if outcome.is_err() {
-            reserve.held.set(before);
-            self.io.set_len(&file, before).await?;
-        }
-        outcome
+        self.undo_on_error(outcome, &file, &reserve.held, before).await
     }
 
     async fn draw_on_reserve(
@@ -170,11 +165,21 @@ impl Allocator {
     /// Extends `file` to its allotment. On failure, both go back to `before`.
     async fn extend(&self, file: &File, allotment: &Allotment, before: u64) -> Result<()> {
         let outcome = self.io.allocate(file, allotment.bytes()).await;
-        if outcome.is_err() {
+        self.undo_on_error(outcome, file, allotment, before).await
+    }
+
+    async fn undo_on_error(
+        &self,
+        grown: Result<()>,
+        file: &File,
+        allotment: &Allotment,
+        before: u64,
+    ) -> Result<()> {
+        if grown.is_err() {
             allotment.set(before);
             // A failed attempt may have kept what it got.
             self.io.set_len(file, before).await?;
         }
-        outcome
+        grown
     }
 }

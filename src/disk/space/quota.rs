@@ -116,9 +116,8 @@ impl Space {
 
     /// Whether removals have taken most of their part of some reserve.
     pub fn are_removals_at_risk(&self) -> bool {
-        self.reserves
-            .iter()
-            .any(|it| it.deficit() > 0 && it.held.bytes() < it.for_compaction(0) + LEAST_DRAW_BYTES)
+        let is_low = |it: &Reserve| it.held.bytes() < it.for_compaction(0) + LEAST_DRAW_BYTES;
+        self.reserves.iter().any(|it| it.deficit() > 0 && is_low(it))
     }
 
     pub fn count_segments(&self, dir: usize, change: i64) {

@@ -7,16 +7,17 @@ use std::time::Duration;
 use super::builder::{Config, IoMode, Pinning, SyncMode};
 use super::host::Host;
 use crate::disk::{DiskSettings, Durability, Placement};
-use crate::io::{Access, Tenure, outside};
+use crate::io::{Access, ClaimKind, outside};
 use crate::limits::{MAX_DIRS, MAX_SHARDS, MIN_MEMORY_BYTES, within};
 use crate::shard::ShardSettings;
 use crate::{Error, Result};
 
-/// Each shard has an open segment in each directory that it writes, and those must be a small part of a quota.
+/// A segment is at most this fraction of a log writer's share of the quota, so that the open
+/// segments take a small part of it.
 const SEGMENTS_PER_QUOTA: u64 = 32;
 const MIN_QUOTA_BYTES_PER_LOG_WRITER: u64 = 1 << 20;
 
-/// By default there are no more shards than the process's limits give this much to.
+/// By default there are only as many shards as can each have this much of the process's limits.
 const DESCRIPTORS_PER_SHARD: u64 = 32;
 const ADDRESS_BYTES_PER_SHARD: u64 = 256 << 20;
 const MIN_SEGMENT_BYTES: u64 = 64 << 10;
@@ -152,11 +153,11 @@ impl Plan {
         })
     }
 
-    pub fn tenure(&self) -> Tenure {
+    pub fn claim_kind(&self) -> ClaimKind {
         match self.settings.disk {
-            disk if disk.durability == Durability::Scratch => Tenure::Scratch,
-            disk if disk.create_if_missing => Tenure::OpenOrCreate,
-            _ => Tenure::OpenExisting,
+            disk if disk.durability == Durability::Scratch => ClaimKind::Scratch,
+            disk if disk.create_if_missing => ClaimKind::OpenOrCreate,
+            _ => ClaimKind::OpenExisting,
         }
     }
 }

@@ -49,9 +49,8 @@ impl Engine {
                 return Ok((block, true));
             }
             let failed = |cause: E| {
-                Error::new(ErrorKind::Loader, "the loader failed")
-                    .caused_by(cause)
-                    .during("load", &id)
+                let error = Error::new(ErrorKind::Loader, "the loader failed");
+                error.caused_by(cause).during("load", &id)
             };
             let bytes: Bytes = load().await.map_err(failed)?.into();
             let computed = Block::from_bytes(bytes.clone(), &options.metadata, &options.shape);

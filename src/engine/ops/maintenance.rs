@@ -40,15 +40,12 @@ impl Engine {
     /// Waits until earlier puts and removes have reached the device, and on a persistent store
     /// until they are durable. It reports any write that has failed.
     pub async fn flush(&self) -> Result<()> {
-        self.ask_all(|reply| Request::Flush { reply })
-            .instrument(debug_span!("flush"))
-            .await
-            .map(drop)
+        self.ask_all(Request::Flush).instrument(debug_span!("flush")).await.map(drop)
     }
 
     /// Waits until compaction, which runs by itself, has reclaimed the space that it owes.
     pub async fn compact(&self) -> Result<()> {
-        self.ask_all(|reply| Request::Compact { reply }).await.map(drop)
+        self.ask_all(Request::Compact).await.map(drop)
     }
 
     /// Reads every block on disk and the records that describe them, and checks their checksums.
@@ -86,9 +83,7 @@ impl Engine {
             match outcome {
                 Ok(None) => continue,
                 Ok(Some(size)) => report.bytes += size,
-                Err(error) if error.is_damage() => {
-                    report.damaged.push(error);
-                }
+                Err(error) if error.is_damage() => report.damaged.push(error),
                 Err(error) => return Err(error),
             }
             report.blocks += 1;
@@ -96,7 +91,8 @@ impl Engine {
         }
         report.damaged.sort_by(|a, b| a.block().cmp(&b.block()));
         // After the blocks, so that a repair has no unreadable one left to move.
-        report.findings = merge(self.ask_all(|reply| Request::Audit { repair, reply }).await?);
+        let audit = if repair { Request::Repair } else { Request::Audit };
+        report.findings = merge(self.ask_all(audit).await?);
         Ok(report)
     }
 }

@@ -1,4 +1,4 @@
-//! The ways to store a block that is already in hand.
+//! The ways to store a block whose bytes the caller already has.
 
 use std::fmt;
 use std::pin::Pin;
@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use tracing::{Instrument, debug_span};
 
-use crate::engine::Engine;
+use crate::engine::{Engine, send_routed};
 use crate::limits::{MAX_BLOCK_BYTES, MAX_METADATA_BYTES};
 use crate::shard::{Answer, Mailbox, Put, Request, Target, Weight, WhenPresent};
 use crate::{Error, PutOptions, Result};
@@ -96,16 +96,12 @@ impl Engine {
         options: PutOptions,
         when_present: WhenPresent,
     ) -> Answer<bool> {
-        match self.route_put(id, data.len() as u64, &options) {
-            Ok((mailbox, target)) => {
-                let (weight, put) =
-                    (Weight::Write(data.len()), Put { target, options, when_present });
-                mailbox
-                    .send(weight, |reply| Request::Put { put, data, unsettled: None, reply })
-                    .await
-            }
-            Err(error) => Answer::ready(Err(error)),
-        }
+        let (route, size) = (self.route_put(id, data.len() as u64, &options), data.len());
+        let request = |target, reply| {
+            let put = Put { target, options, when_present };
+            Request::Put { put, data, unsettled: None, reply }
+        };
+        send_routed(route, Weight::Write(size), request).await
     }
 
     pub(crate) fn route_put(

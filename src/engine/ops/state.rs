@@ -23,8 +23,7 @@ impl Engine {
 
     /// The state whose names start with `prefix`, sorted. A damaged piece is its error.
     pub(crate) async fn load_states(&self, prefix: &str) -> Result<Vec<(BlockId, Result<Bytes>)>> {
-        let per_shard =
-            self.ask_all(|reply| Request::LoadStates { prefix: prefix.to_owned(), reply }).await?;
+        let per_shard = self.ask_all(|reply| Request::LoadStates(prefix.to_owned(), reply)).await?;
         let mut states: Vec<_> = per_shard.into_iter().flatten().collect();
         states.sort_unstable_by(|a, b| a.0.cmp(&b.0));
         Ok(states)
@@ -52,6 +51,6 @@ impl Engine {
     async fn set_state(&self, name: &str, data: Option<Bytes>) -> Result<bool> {
         let (mailbox, target) = self.route(name)?;
         let weight = Weight::Write(data.as_ref().map_or(0, Bytes::len));
-        mailbox.call(weight, |reply| Request::SetState { target, data, reply }).await
+        mailbox.call(weight, |reply| Request::SetState(target, data, reply)).await
     }
 }

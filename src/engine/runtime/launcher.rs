@@ -167,13 +167,15 @@ fn supervise(
 fn wait_for_claim(plan: &Plan, shared: &Shared) -> Result<Claim> {
     let (began, mut has_told) = (Instant::now(), false);
     loop {
-        let in_use =
-            match Claim::take(&plan.dirs, plan.tenure(), plan.settings.access, plan.direct_io) {
-                Err(error) if error.kind() == ErrorKind::InUse && !plan.lock_timeout.is_zero() => {
-                    error
-                }
-                outcome => return outcome,
-            };
+        let in_use = match Claim::take(
+            &plan.dirs,
+            plan.claim_kind(),
+            plan.settings.access,
+            plan.direct_io,
+        ) {
+            Err(error) if error.kind() == ErrorKind::InUse && !plan.lock_timeout.is_zero() => error,
+            outcome => return outcome,
+        };
         if began.elapsed() >= plan.lock_timeout || shared.is_closing() {
             return Err(in_use.caused_by(format!("it did not stop within {:?}", plan.lock_timeout)));
         }
@@ -223,7 +225,8 @@ fn run_shard(
         }
         let clock = Runtime::clock();
         let life = shard::run(shared.clone(), info, roots, io, &clock, started);
-        // The shard shares out its own time. tokio's budget would only stall its channels.
+        // The shard schedules its own work. tokio's cooperative budget would only stall its
+        // channels.
         unconstrained(life).instrument(tracing::info_span!("shard", index)).await
     })
 }

@@ -12,7 +12,7 @@ use crate::disk::remembered_quota;
 use crate::engine::Config;
 use crate::engine::config::host::{self, Host};
 use crate::engine::config::plan::Plan;
-use crate::io::{Claim, STORE_FOLDER, Tenure, outside};
+use crate::io::{Claim, ClaimKind, STORE_FOLDER, outside};
 use crate::shard::shard_panicked;
 use crate::stats::{Finding, FindingKind};
 
@@ -20,8 +20,8 @@ use crate::stats::{Finding, FindingKind};
 /// any out, and never all: then the open fails, and says why.
 pub(crate) async fn plan(mut config: Config, host: &Host) -> Result<(Plan, Vec<Finding>)> {
     let plan = Plan::new(config.clone(), host, None)?;
-    let (dirs, tenure, access) = (plan.dirs.clone(), plan.tenure(), plan.settings.access);
-    if tenure == Tenure::Scratch {
+    let (dirs, kind, access) = (plan.dirs.clone(), plan.claim_kind(), plan.settings.access);
+    if kind == ClaimKind::Scratch {
         return Ok((plan, Vec::new()));
     }
     let (may_lose_dirs, (report, probed)) = (config.cache && dirs.len() > 1, oneshot::channel());
@@ -30,8 +30,7 @@ pub(crate) async fn plan(mut config: Config, host: &Host) -> Result<(Plan, Vec<F
         host::survive_file_size_limit();
         let quota_in =
             |dir: &PathBuf| remembered_quota(&dir.join(STORE_FOLDER), outside::read_start);
-        let fault_of =
-            |dir: &PathBuf| may_lose_dirs.then(|| Claim::fault_of(dir, tenure, access))?;
+        let fault_of = |dir: &PathBuf| may_lose_dirs.then(|| Claim::fault_of(dir, kind, access))?;
         let _ = report.send((
             Vec::from_iter(dirs.iter().map(quota_in)),
             Vec::from_iter(dirs.iter().map(fault_of)),

@@ -16,7 +16,7 @@ impl Engine {
 pub(crate) async fn gather(shared: &Shared) -> Result<Stats> {
     let mut answers = Vec::new();
     for mailbox in shared.mailboxes() {
-        answers.push(mailbox.send(Weight::Exempt, |reply| Request::Stats { reply }).await);
+        answers.push(mailbox.send(Weight::Exempt, Request::Stats).await);
     }
     let reports = Answer::all(answers).await.into_iter().collect::<Result<_>>()?;
     Ok(assemble(shared, reports))
@@ -46,7 +46,7 @@ pub(crate) fn assemble(shared: &Shared, reports: Vec<Report>) -> Stats {
         io: if all_rings { IoPath::Uring } else { IoPath::Blocking },
         io_fallback: reports.iter().find_map(|report| report.info.io_fallback.clone()),
         memory_budget: shared.settings().memory_budget,
-        memory_used: shared.memory_used(),
+        memory_used: shared.ledger.used(),
         writer_bytes: shared.writer_buffers.used(),
         memory_hits: reports.iter().map(|report| report.stats.memory_hits).sum(),
         disk_quota: shared.settings().disk.quota,

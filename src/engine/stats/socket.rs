@@ -24,7 +24,7 @@ use crate::shard::Shared;
 use crate::{Error, ErrorKind, Result, Stats};
 
 /// How long either side waits for the other.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
@@ -75,8 +75,8 @@ fn ask(folder: &Path) -> io::Result<Vec<u8>> {
     let (family, flags) = (AddressFamily::UNIX, SocketFlags::CLOEXEC);
     let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
     // The first of these limits the wait to connect, which std cannot.
-    sockopt::set_socket_timeout(&socket, Timeout::Send, Some(PATIENCE))?;
-    sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
+    sockopt::set_socket_timeout(&socket, Timeout::Send, Some(TIMEOUT))?;
+    sockopt::set_socket_timeout(&socket, Timeout::Recv, Some(TIMEOUT))?;
     rustix::net::connect(&socket, &SocketAddrUnix::new_abstract_name(name(folder)?.as_bytes())?)?;
     // Anyone can bind an abstract name.
     let peer = sockopt::socket_peercred(&socket)?.uid.as_raw();
@@ -107,7 +107,7 @@ pub(crate) fn serve(folder: PathBuf, shared: Arc<Shared>) -> impl Future<Output 
                 continue;
             };
             match bound.accept().await {
-                Ok((peer, _)) => drop(timeout(PATIENCE, answer(peer, &shared)).await),
+                Ok((peer, _)) => drop(timeout(TIMEOUT, answer(peer, &shared)).await),
                 Err(_) => sleep(RETRY_AFTER).await,
             }
         }

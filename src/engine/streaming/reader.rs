@@ -17,7 +17,7 @@ use crate::engine::Engine;
 use crate::shard::{Handle, Mailbox, Opened, Request, Weight};
 use crate::{Block, Error, Result};
 
-/// What one request reads. Reads end on multiples of it, so no checksum's span is read twice.
+/// The size of one read. Reads end on multiples of it, so no checksummed chunk is read twice.
 const WINDOW_BYTES: u64 = 1 << 20;
 
 /// Reads one version of a block, of any size. Later puts and removes do not affect it.
@@ -73,23 +73,17 @@ impl Engine {
             None => {
                 let (mailbox, target) = self.route(id.as_ref())?;
                 let span = debug_span!("reader", id = ?target.id);
-                mailbox
-                    .call(Weight::Read, |reply| Request::Open { target, reply })
-                    .instrument(span)
-                    .await?
+                let open = |reply| Request::Open(target, reply);
+                mailbox.call(Weight::Read, open).instrument(span).await?
             }
         };
         Ok(opened.map(|opened| match opened {
             Opened::Whole(block) => BlockReader::over(block),
             Opened::File { size, head, handle } => {
                 let mailbox = self.shared().mailboxes()[self.shard_of(&id)].clone();
-                let file = RemoteFile {
-                    mailbox,
-                    handle,
-                    wanted: None,
-                    ahead: None,
-                    _keeps_running: self.clone(),
-                };
+                let _keeps_running = self.clone();
+                let file =
+                    RemoteFile { mailbox, handle, wanted: None, ahead: None, _keeps_running };
                 BlockReader { size, bounds: 0..size, file: Some(file), ..BlockReader::over(head) }
             }
         }))
@@ -158,12 +152,12 @@ impl BlockReader {
 
     pub(crate) fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>>> {
         ready!(self.poll_fill(cx))?;
-        let count = self.in_hand().len();
+        let count = self.buffered().len();
         self.position += count as u64;
         Poll::Ready(Ok((count > 0).then(|| self.rest.copy_to_bytes(count))))
     }
 
-    /// Once this has succeeded, there are bytes in hand unless the position is at the end.
+    /// Once this has succeeded, there are buffered bytes unless the position is at the end.
     pub(crate) fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         if self.rest.is_empty()
             && self.remaining() > 0
@@ -179,22 +173,22 @@ impl BlockReader {
         Poll::Ready(Ok(()))
     }
 
-    /// The next bytes that are in one piece.
-    pub(crate) fn in_hand(&self) -> &[u8] {
+    /// The next bytes that have been fetched, as far as they are contiguous.
+    pub(crate) fn buffered(&self) -> &[u8] {
         let piece = self.rest.chunk();
         &piece[..piece.len().min(self.remaining() as usize)]
     }
 
-    pub(crate) fn skip_in_hand(&mut self, count: usize) {
-        let count = count.min(self.in_hand().len());
+    pub(crate) fn skip_buffered(&mut self, count: usize) {
+        let count = count.min(self.buffered().len());
         self.rest.advance(count);
         self.position += count as u64;
     }
 
-    pub(crate) fn copy_in_hand(&mut self, buffer: &mut ReadBuf<'_>) {
-        while let count @ 1.. = self.in_hand().len().min(buffer.remaining()) {
-            buffer.put_slice(&self.in_hand()[..count]);
-            self.skip_in_hand(count);
+    pub(crate) fn copy_buffered(&mut self, buffer: &mut ReadBuf<'_>) {
+        while let count @ 1.. = self.buffered().len().min(buffer.remaining()) {
+            buffer.put_slice(&self.buffered()[..count]);
+            self.skip_buffered(count);
         }
     }
 }
@@ -225,7 +219,7 @@ impl RemoteFile {
         let (start, range, handle) = (rest.start, first_window(rest), self.handle.clone());
         let mailbox = self.mailbox.clone();
         let mut fetch: Fetch = Box::pin(async move {
-            mailbox.call(Weight::Read, |reply| Request::ReadOpened { handle, range, reply }).await
+            mailbox.call(Weight::Read, |reply| Request::ReadOpened(handle, range, reply)).await
         });
         if let Poll::Ready(window) = fetch.poll_unpin(cx) {
             fetch = Box::pin(std::future::ready(window));
@@ -245,7 +239,7 @@ impl AsyncRead for BlockReader {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         ready!(self.poll_fill(cx))?;
-        self.copy_in_hand(buffer);
+        self.copy_buffered(buffer);
         Poll::Ready(Ok(()))
     }
 }
@@ -253,11 +247,11 @@ impl AsyncRead for BlockReader {
 impl AsyncBufRead for BlockReader {
     fn poll_fill_buf(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<&[u8]>> {
         ready!(self.poll_fill(cx))?;
-        Poll::Ready(Ok(self.get_mut().in_hand()))
+        Poll::Ready(Ok(self.get_mut().buffered()))
     }
 
     fn consume(mut self: Pin<&mut Self>, count: usize) {
-        self.skip_in_hand(count);
+        self.skip_buffered(count);
     }
 }
 

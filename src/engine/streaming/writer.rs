@@ -54,7 +54,7 @@ pub struct BlockWriter {
     options: PutOptions,
     size: u64,
     buffer: Buffer,
-    /// The shard's end, which exists once the block has outgrown the buffer.
+    /// The shard's handle for this block. It exists once the block has outgrown the buffer.
     upload: Option<Arc<Handle>>,
     /// A full buffer on its way to the shard. It lives here, so that a dropped call loses nothing.
     sending: Option<Sending>,
@@ -220,7 +220,7 @@ impl BlockWriter {
         let level = if self.bypasses_memory { StorageLevel::DiskOnly } else { self.options.level };
         let (upload, previous) = (self.upload.clone(), self.in_flight.take());
         self.sending = Some(Box::pin(async move {
-            let begin = |reply| Request::BeginUpload { target, level, reply };
+            let begin = |reply| Request::BeginUpload(target, level, reply);
             let upload = match upload {
                 Some(upload) => upload,
                 None => mailbox.call(Weight::Write(0), begin).await?,
@@ -229,10 +229,7 @@ impl BlockWriter {
                 previous.await?;
             }
             let (handle, weight) = (upload.clone(), Weight::Write(data.len()));
-            Ok((
-                upload,
-                mailbox.send(weight, |reply| Request::Append { handle, data, reply }).await,
-            ))
+            Ok((upload, mailbox.send(weight, |reply| Request::Append(handle, data, reply)).await))
         }));
     }
 
@@ -269,16 +266,14 @@ impl BlockWriter {
         poll_fn(|cx| self.poll_sent(cx)).await?;
         let data = self.take_buffer();
         let Some(handle) = self.upload.clone() else {
-            return self
-                .engine
-                .store(self.target.id.as_str(), data, self.options, when_present)
-                .await;
+            let id = self.target.id.as_str();
+            return self.engine.store(id, data, self.options, when_present).await;
         };
         self.start_send(data);
         poll_fn(|cx| self.poll_settled(cx)).await?;
         let span = debug_span!("commit", id = ?self.target.id, size = self.size);
         let put = Put { target: self.target, options: self.options, when_present };
-        let commit = |reply| Request::CommitUpload { handle, put, reply };
+        let commit = |reply| Request::CommitUpload(handle, put, reply);
         self.mailbox.call(Weight::Write(0), commit).instrument(span).await
     }
 }

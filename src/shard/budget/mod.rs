@@ -5,14 +5,13 @@
 //!
 //! The shard's operations call it, and so do other shards, through requests.
 
-pub(super) mod spill;
+mod spill;
 
 use std::mem;
-use std::rc::Rc;
 
 use futures_util::future::join_all;
 
-use self::spill::Spiller;
+pub(super) use self::spill::Spiller;
 use super::mailbox::{Answer, Weight};
 use super::request::{EvictRequest, Need, Offer, Reply, Request};
 use super::state::Shard;
@@ -25,16 +24,13 @@ const GATHER_ROUNDS: usize = 256;
 const REBALANCE_FRACTION: u64 = 64;
 
 /// Reserves memory for one shard's blocks.
-pub(super) struct Budget {
-    shard: Rc<Shard>,
-    spiller: Rc<Spiller>,
+#[derive(Clone, Copy)]
+pub(super) struct Budget<'s> {
+    pub shard: &'s Shard,
+    pub spiller: &'s Spiller<'s>,
 }
 
-impl Budget {
-    pub fn new(shard: &Rc<Shard>, spiller: &Rc<Spiller>) -> Self {
-        Self { shard: shard.clone(), spiller: spiller.clone() }
-    }
-
+impl Budget<'_> {
     /// Room for a block at `level`. `None` means that it goes to disk instead.
     pub async fn reserve_for(
         &self,
@@ -68,12 +64,8 @@ impl Budget {
             return Ok(None);
         }
         let bytes = self.shortfall(demand, &mut funds);
-        if bytes > 0
-            && !Box::pin(
-                self.raise(EvictRequest { bytes, at_least: 0, demand, need, own_lock }, &mut funds),
-            )
-            .await?
-        {
+        let wanted = EvictRequest { bytes, at_least: 0, demand, need, own_lock };
+        if bytes > 0 && !Box::pin(self.raise(wanted, &mut funds)).await? {
             return Ok(None);
         }
         Ok(self.shard.memory.borrow_mut().reserve(demand, funds))
@@ -93,12 +85,8 @@ impl Budget {
             // This counts as busy, so that a put on another shard waits for the block that will
             // result, and can evict it.
             let _busy = self.spiller.unfinished.begin();
-            self.reclaim_from(
-                peer,
-                EvictRequest { bytes, at_least: wanted.bytes, ..wanted },
-                funds,
-            )
-            .await;
+            let share = EvictRequest { bytes, at_least: wanted.bytes, ..wanted };
+            self.reclaim_from(peer, share, funds).await;
         }
         loop {
             wanted.bytes = self.shortfall(wanted.demand, funds);
@@ -131,10 +119,7 @@ impl Budget {
             if wanted.bytes == 0 {
                 return Ok(true);
             }
-            let surveys = peers().map(|peer| {
-                self.ask(peer, wanted, |wanted, reply| Request::Survey { wanted, reply })
-            });
-            let surveys = join_all(surveys);
+            let surveys = join_all(peers().map(|peer| self.ask(peer, wanted, Request::Survey)));
             let mut offers = vec![self.survey(wanted).await];
             offers.extend(surveys.await.into_iter().map(Result::unwrap_or_default));
 
@@ -182,9 +167,7 @@ impl Budget {
 
     /// Best effort: a peer that has ended, or cannot spill, gives nothing.
     async fn reclaim_from(&self, peer: usize, wanted: EvictRequest, funds: &mut Charge) {
-        if let Ok(proceeds) =
-            self.ask(peer, wanted, |wanted, reply| Request::Reclaim { wanted, reply }).await
-        {
+        if let Ok(proceeds) = self.ask(peer, wanted, Request::Reclaim).await {
             funds.absorb(proceeds);
         }
     }
@@ -196,11 +179,8 @@ impl Budget {
         request: impl FnOnce(EvictRequest, Reply<T>) -> Request,
     ) -> Answer<T> {
         // A free cell in another shard's arena is of no use here; only whole pages are.
-        let wanted = EvictRequest {
-            demand: Demand { payload: 0, ..wanted.demand },
-            own_lock: None,
-            ..wanted
-        };
+        let demand = Demand { payload: 0, ..wanted.demand };
+        let wanted = EvictRequest { demand, own_lock: None, ..wanted };
         self.shard.shared.mailboxes()[peer].deliver(Weight::Exempt, |reply| request(wanted, reply))
     }
 

@@ -1,7 +1,6 @@
 //! Taking blocks out of memory: writing them to disk first, and disposing of callers' values.
 
 use std::cell::Cell;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -40,16 +39,12 @@ impl Drop for Busy<'_> {
 }
 
 /// Evicts one shard's blocks from memory.
-pub(in crate::shard) struct Spiller {
-    shard: Rc<Shard>,
+pub(in crate::shard) struct Spiller<'s> {
+    pub shard: &'s Shard,
     pub unfinished: Unfinished,
 }
 
-impl Spiller {
-    pub fn new(shard: &Rc<Shard>) -> Self {
-        Self { shard: shard.clone(), unfinished: Unfinished::default() }
-    }
-
+impl Spiller<'_> {
     pub async fn evict(&self, victims: Victims, proceeds: &mut Charge) -> Result<()> {
         let _busy = self.unfinished.begin();
         let mut spills = Vec::new();
@@ -135,27 +130,17 @@ impl Spiller {
         let version = Some(entry.version()).filter(|_| !self.shard.disk.is_persistent());
         let (id, attributes) =
             (entry.label().id, Attributes { version, ..attributes(entry.label()) });
+        let writer = &self.shard.disk.writer;
         let Some(values) = entry.values() else {
-            return self
-                .shard
-                .disk
-                .writer
-                .stage_put(id, attributes, Block::in_memory(entry.clone()))
-                .await;
+            return writer.stage_put(id, attributes, Block::in_memory(entry.clone())).await;
         };
-        let packable =
-            SERIALIZE_STEP_BYTES.max(self.shard.shared.settings().disk.pack_below as usize);
+        let packable = SERIALIZE_STEP_BYTES.max(self.shard.settings.disk.pack_below as usize);
         let (bytes, mut rest) = values.serialize(None, packable).await?;
         if let Rest::Done(shape) = &rest {
-            return self
-                .shard
-                .disk
-                .writer
-                .stage_put(id, Attributes { shape, ..attributes }, &bytes[..])
-                .await;
+            return writer.stage_put(id, Attributes { shape, ..attributes }, &bytes[..]).await;
         }
-        let mut writer = self.shard.disk.writer.create_file(id).await?;
-        writer.append(Bytes::from(bytes)).await?;
+        let mut file = writer.create_file(id).await?;
+        file.append(Bytes::from(bytes)).await?;
         let shape = loop {
             let bytes;
             (bytes, rest) = match rest {
@@ -164,13 +149,9 @@ impl Spiller {
                 }
                 Rest::Done(shape) => break shape,
             };
-            writer.append(&bytes[..]).await?;
+            file.append(&bytes[..]).await?;
         };
-        self.shard
-            .disk
-            .writer
-            .stage_file(id, Attributes { shape: &shape, ..attributes }, writer)
-            .await
+        writer.stage_file(id, Attributes { shape: &shape, ..attributes }, file).await
     }
 
     /// A block that a reader has pinned meanwhile stays.
@@ -178,7 +159,7 @@ impl Spiller {
         let mut memory = self.shard.memory.borrow_mut();
         let entry = memory.entry(slot);
         // A cache's disk must still learn of the hits that memory took.
-        if self.shard.shared.settings().disk.is_cache && entry.take_was_read() {
+        if self.shard.settings.disk.is_cache && entry.take_was_read() {
             self.shard.disk.index.note_read(entry.label().id);
         }
         if memory.evict(slot, proceeds) {

@@ -58,11 +58,10 @@ impl Credits {
 
 impl From<Weight> for Credits {
     fn from(weight: Weight) -> Self {
+        let writes = |bytes: usize| (bytes / CREDIT_BYTES).clamp(1, CREDITS as usize) as u32;
         match weight {
             Weight::Read => Self { reads: 1, writes: 0 },
-            Weight::Write(bytes) => {
-                Self { reads: 0, writes: (bytes / CREDIT_BYTES).clamp(1, CREDITS as usize) as u32 }
-            }
+            Weight::Write(bytes) => Self { reads: 0, writes: writes(bytes) },
             Weight::Exempt => Self::default(),
         }
     }
@@ -199,10 +198,9 @@ impl Mailbox {
     }
 
     fn admission(&self, credits: Credits) -> (&Admission<Parked>, u32) {
-        if credits.writes > 0 {
-            (&self.writes, credits.writes)
-        } else {
-            (&self.reads, credits.reads)
+        match credits.writes {
+            0 => (&self.reads, credits.reads),
+            writes => (&self.writes, writes),
         }
     }
 }

@@ -1,6 +1,5 @@
 //! Reclaiming blocks whose time to live has ended. Reads check for themselves.
 
-use std::rc::Rc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -9,7 +8,7 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 
 use crate::io::Clock;
-use crate::shard::budget::spill::Spiller;
+use crate::shard::budget::Spiller;
 use crate::shard::request::Target;
 use crate::shard::state::Shard;
 use crate::{BlockId, Error};
@@ -34,12 +33,10 @@ struct Setting {
 
 impl Alarm {
     pub fn poll(&mut self, shard: &Shard, clock: &dyn Clock, cx: &mut Context<'_>) -> Poll<()> {
-        let is_writable = !shard.shared.settings().disk.is_read_only;
-        let next = [
-            shard.disk.index.next_expiry().filter(|_| is_writable),
-            shard.memory.borrow().next_expiry(),
-        ];
-        let Some(expiry) = next.into_iter().flatten().min() else {
+        let is_writable = !shard.settings.disk.is_read_only;
+        let on_disk = shard.disk.index.next_expiry().filter(|_| is_writable);
+        let Some(expiry) = on_disk.into_iter().chain(shard.memory.borrow().next_expiry()).min()
+        else {
             self.0 = None;
             return Poll::Pending;
         };
@@ -63,16 +60,13 @@ impl Alarm {
 }
 
 /// Removes one shard's expired blocks.
-pub(in crate::shard) struct Expirer {
-    shard: Rc<Shard>,
-    spiller: Rc<Spiller>,
+#[derive(Clone, Copy)]
+pub(in crate::shard) struct Expirer<'s> {
+    pub shard: &'s Shard,
+    pub spiller: &'s Spiller<'s>,
 }
 
-impl Expirer {
-    pub fn new(shard: &Rc<Shard>, spiller: &Rc<Spiller>) -> Self {
-        Self { shard: shard.clone(), spiller: spiller.clone() }
-    }
-
+impl Expirer<'_> {
     /// Removes the blocks that have expired by now.
     pub async fn expire(&self) {
         let now = self.shard.shared.calendar.now();
@@ -82,7 +76,7 @@ impl Expirer {
     }
 
     pub async fn expire_on_disk(&self, now: u64) {
-        if self.shard.shared.settings().disk.is_read_only {
+        if self.shard.settings.disk.is_read_only {
             return;
         }
 
@@ -100,7 +94,7 @@ impl Expirer {
     pub async fn remove_if_expired(&self, target: &Target) {
         if self.shard.disk.index.holds_expired(&target.id)
             && self.shard.disk.is_persistent()
-            && !self.shard.shared.settings().disk.is_read_only
+            && !self.shard.settings.disk.is_read_only
         {
             match Box::pin(self.shard.disk.writer.remove_expired(&target.id)).await {
                 Ok(true) => self.note_expired(&target.id),

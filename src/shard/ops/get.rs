@@ -1,7 +1,7 @@
 //! Reading, listing and verifying blocks.
 
 use std::collections::HashMap;
-use std::rc::Rc;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
@@ -10,8 +10,7 @@ use futures_util::{StreamExt, stream};
 use super::expiry::Expirer;
 use crate::disk::{Found, Name, Serial};
 use crate::memory::{Demand, Entry, Label};
-use crate::shard::budget::Budget;
-use crate::shard::budget::spill::Spiller;
+use crate::shard::budget::{Budget, Spiller};
 use crate::shard::request::{Extent, Need, Target, Tier};
 use crate::shard::state::Shard;
 use crate::{Block, BlockId, BlockStatus, Error, ErrorKind, Result};
@@ -26,40 +25,25 @@ pub(in crate::shard) enum Source {
 }
 
 /// One shard's reads.
-pub(in crate::shard) struct ReadOps {
-    shard: Rc<Shard>,
-    spiller: Rc<Spiller>,
-    budget: Rc<Budget>,
-    expirer: Rc<Expirer>,
+#[derive(Clone, Copy)]
+pub(in crate::shard) struct ReadOps<'s> {
+    pub shard: &'s Shard,
+    pub spiller: &'s Spiller<'s>,
+    pub budget: Budget<'s>,
+    pub expirer: Expirer<'s>,
 }
 
-impl ReadOps {
-    pub fn new(
-        shard: &Rc<Shard>,
-        spiller: &Rc<Spiller>,
-        budget: &Rc<Budget>,
-        expirer: &Rc<Expirer>,
-    ) -> Self {
-        Self {
-            shard: shard.clone(),
-            spiller: spiller.clone(),
-            budget: budget.clone(),
-            expirer: expirer.clone(),
-        }
-    }
-
+impl ReadOps<'_> {
     pub async fn get(&self, target: &Target, extent: Extent) -> Result<Option<Block>> {
         match self.look_up(target).await {
             None => Ok(None),
             Some(Source::Memory(entry)) => {
                 let block = self.spiller.bytes_of(entry).await?;
-                let range = extent
-                    .resolve(block.len() as u64, self.shard.shared.settings().max_get_size)?;
+                let range = extent.resolve(block.len() as u64, self.shard.settings.max_get_size)?;
                 Ok(Some(block.narrowed(range)))
             }
             Some(Source::Disk(found)) => {
-                let range =
-                    extent.resolve(found.size(), self.shard.shared.settings().max_get_size)?;
+                let range = extent.resolve(found.size(), self.shard.settings.max_get_size)?;
                 self.load(target, found, range).await.map(Some)
             }
         }
@@ -86,16 +70,9 @@ impl ReadOps {
     }
 
     /// Reads from disk, and promotes a block that was read whole if its level says so.
-    pub async fn load(
-        &self,
-        target: &Target,
-        found: Found,
-        range: std::ops::Range<u64>,
-    ) -> Result<Block> {
+    pub async fn load(&self, target: &Target, found: Found, range: Range<u64>) -> Result<Block> {
         let promotes = found.level().uses_memory() && range == (0..found.size());
-        let began = self.shard.tick_began.get();
-        let block = Block::from_disk(self.shard.disk.reader.read(&found, range).await?);
-        self.shard.time_read(&found, began);
+        let block = self.read(&found, range).await?;
         let (level, version) = (found.level(), found.version());
         let is_protected = promotes && found.is_protected(&target.id);
         // Reserving memory may wait for a spill, which may wait for a compaction, which waits for
@@ -128,11 +105,8 @@ impl ReadOps {
             return None;
         }
         // The block is safe on disk, so a victim that cannot be spilled is not this caller's failure.
-        let mut reservation = self
-            .budget
-            .reserve(Demand::for_block(label, data.remaining()), Need::Optional, None)
-            .await
-            .ok()??;
+        let demand = Demand::for_block(label, data.remaining());
+        let mut reservation = self.budget.reserve(demand, Need::Optional, None).await.ok()??;
         let _busy = self.spiller.unfinished.begin();
         reservation.fill(data).await;
         let entry = is_wanted()
@@ -154,12 +128,15 @@ impl ReadOps {
             return Ok(None);
         };
         drop(guard);
-        let range =
-            Extent::WHOLE.resolve(found.size(), self.shard.shared.settings().max_get_size)?;
+        let range = Extent::WHOLE.resolve(found.size(), self.shard.settings.max_get_size)?;
+        self.read(&found, range).await.map(Some)
+    }
+
+    async fn read(&self, found: &Found, range: Range<u64>) -> Result<Block> {
         let began = self.shard.tick_began.get();
-        let loaded = self.shard.disk.reader.read(&found, range).await?;
-        self.shard.time_read(&found, began);
-        Ok(Some(Block::from_disk(loaded)))
+        let loaded = self.shard.disk.reader.read(found, range).await?;
+        self.shard.time_read(found, began);
+        Ok(Block::from_disk(loaded))
     }
 
     pub async fn status(&self, target: &Target) -> Option<BlockStatus> {
@@ -239,9 +216,7 @@ impl ReadOps {
             let bytes = loaded.map(|loaded| Block::from_disk(loaded).to_vec().into());
             Some((id.clone(), bytes.map_err(|error| error.during("load", &id))))
         };
-        let loads = stream::iter(self.shard.disk.index.list_internal(prefix))
-            .map(&load)
-            .buffered(LOAD_DEPTH);
-        loads.filter_map(std::future::ready).collect().await
+        let loads = stream::iter(self.shard.disk.index.list_internal(prefix)).map(&load);
+        loads.buffered(LOAD_DEPTH).filter_map(std::future::ready).collect().await
     }
 }

@@ -12,8 +12,7 @@ use super::get::{ReadOps, Source};
 use super::put::WriteOps;
 use crate::disk::{FileWriter, Lease};
 use crate::memory::{Demand, Reservation};
-use crate::shard::budget::Budget;
-use crate::shard::budget::spill::Spiller;
+use crate::shard::budget::{Budget, Spiller};
 use crate::shard::mailbox::Credits;
 use crate::shard::request::{Handle, Opened, Put, Request, Target};
 use crate::shard::state::{Shard, attributes};
@@ -43,33 +42,16 @@ fn not_open() -> Error {
 }
 
 /// Keeps what one shard's open readers and writers need.
-pub(in crate::shard) struct Handles {
-    shard: Rc<Shard>,
-    spiller: Rc<Spiller>,
-    budget: Rc<Budget>,
-    reads: Rc<ReadOps>,
-    writes: Rc<WriteOps>,
-    held: RefCell<Slab<Held>>,
+pub(in crate::shard) struct Handles<'s> {
+    pub shard: &'s Shard,
+    pub spiller: &'s Spiller<'s>,
+    pub budget: Budget<'s>,
+    pub reads: ReadOps<'s>,
+    pub writes: WriteOps<'s>,
+    pub held: RefCell<Slab<Held>>,
 }
 
-impl Handles {
-    pub fn new(
-        shard: &Rc<Shard>,
-        spiller: &Rc<Spiller>,
-        budget: &Rc<Budget>,
-        reads: &Rc<ReadOps>,
-        writes: &Rc<WriteOps>,
-    ) -> Self {
-        Self {
-            shard: shard.clone(),
-            spiller: spiller.clone(),
-            budget: budget.clone(),
-            reads: reads.clone(),
-            writes: writes.clone(),
-            held: RefCell::default(),
-        }
-    }
-
+impl Handles<'_> {
     pub fn release(&self, key: usize) {
         self.held.borrow_mut().try_remove(key);
     }
@@ -91,11 +73,8 @@ impl Handles {
             Some(lease) => {
                 self.shard.time_read(&found, began);
                 let head = Block::from_disk(lease.head());
-                Opened::File {
-                    size,
-                    head,
-                    handle: self.hold(Held::Lease(Rc::new((target.id.clone(), lease)))),
-                }
+                let handle = self.hold(Held::Lease(Rc::new((target.id.clone(), lease))));
+                Opened::File { size, head, handle }
             }
             // A reader that stalled in a segment would keep compaction from freeing all of it.
             None => Opened::Whole(self.reads.load(target, found, 0..size).await?),
@@ -108,17 +87,12 @@ impl Handles {
             _ => return Err(not_open()),
         };
         let (id, lease) = &*held;
-        self.shard
-            .disk
-            .reader
-            .read_leased(lease, range)
-            .await
-            .map(Block::from_disk)
-            .map_err(|error| error.during("get", id))
+        let loaded = self.shard.disk.reader.read_leased(lease, range).await;
+        loaded.map(Block::from_disk).map_err(|error| error.during("get", id))
     }
 
     pub async fn begin_upload(&self, target: &Target, level: StorageLevel) -> Result<Arc<Handle>> {
-        let sink = match self.shard.shared.settings().starts_in_memory(level) {
+        let sink = match self.shard.settings.starts_in_memory(level) {
             true => Sink::Memory(Reservation::empty(&self.shard.shared.ledger)),
             false => Sink::File(self.shard.disk.writer.create_file(&target.id).await?.into()),
         };
@@ -175,7 +149,7 @@ impl Handles {
     fn hold(&self, held: Held) -> Arc<Handle> {
         let key = self.held.borrow_mut().insert(held);
         let mailbox = self.shard.shared.mailboxes()[self.shard.index].clone();
-        let release = move || mailbox.inbox.send((Request::Release { key }, Credits::default()));
+        let release = move || mailbox.inbox.send((Request::Release(key), Credits::default()));
         Arc::new(Handle { key, release: Box::new(release) })
     }
 

@@ -1,7 +1,6 @@
 //! Putting and removing whole blocks.
 
 use std::path::Path;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -10,8 +9,7 @@ use super::get::ReadOps;
 use crate::disk::{Attributes, Name, Staged};
 use crate::memory::{Contents, Demand, Entry, Label};
 use crate::serial::Serial;
-use crate::shard::budget::Budget;
-use crate::shard::budget::spill::Spiller;
+use crate::shard::budget::{Budget, Spiller};
 use crate::shard::request::{Put, Target, Tier, WhenPresent};
 use crate::shard::state::{Shard, attributes};
 use crate::{Result, StorageLevel};
@@ -26,35 +24,22 @@ const STATE: Attributes = Attributes {
 };
 
 /// One shard's changes.
-pub(in crate::shard) struct WriteOps {
-    shard: Rc<Shard>,
-    spiller: Rc<Spiller>,
-    budget: Rc<Budget>,
-    reads: Rc<ReadOps>,
+#[derive(Clone, Copy)]
+pub(in crate::shard) struct WriteOps<'s> {
+    pub shard: &'s Shard,
+    pub spiller: &'s Spiller<'s>,
+    pub budget: Budget<'s>,
+    pub reads: ReadOps<'s>,
 }
 
-impl WriteOps {
-    pub fn new(
-        shard: &Rc<Shard>,
-        spiller: &Rc<Spiller>,
-        budget: &Rc<Budget>,
-        reads: &Rc<ReadOps>,
-    ) -> Self {
-        Self {
-            shard: shard.clone(),
-            spiller: spiller.clone(),
-            budget: budget.clone(),
-            reads: reads.clone(),
-        }
-    }
-
+impl WriteOps<'_> {
     pub async fn put(&self, put: &Put, data: Bytes) -> Result<bool> {
         let _guard = self.shard.locks.lock(put.target.hash).await;
         if self.loses(put)? {
             return Ok(false);
         }
         let label = self.shard.label(put);
-        if self.shard.shared.settings().starts_in_memory(label.level) {
+        if self.shard.settings.starts_in_memory(label.level) {
             let demand = Demand::for_block(label, data.len());
             if let Some(mut reservation) =
                 self.budget.reserve_for(label.level, demand, Some(label.hash)).await?
@@ -93,10 +78,8 @@ impl WriteOps {
     pub async fn commit_to_memory(&self, label: Label<'_>, contents: Contents) -> Result<()> {
         // An older version on disk would otherwise come back at the next open.
         if self.shard.disk.index.version_of(label.id).is_some() {
-            self.shard
-                .disk
-                .index
-                .apply(Box::pin(self.shard.disk.writer.stage_removal(label.id)).await?);
+            let removal = Box::pin(self.shard.disk.writer.stage_removal(label.id)).await?;
+            self.shard.disk.index.apply(removal);
         }
         self.shard.memory.borrow_mut().commit(label, self.shard.disk.next_version(), contents);
         self.note_put(label);

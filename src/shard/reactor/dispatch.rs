@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::future::poll_fn;
-use std::rc::Rc;
+
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
@@ -12,14 +12,13 @@ use futures_util::{FutureExt, StreamExt};
 
 use crate::Result;
 use crate::io::Clock;
-use crate::shard::budget::Budget;
-use crate::shard::budget::spill::Spiller;
+use crate::shard::budget::{Budget, Spiller};
 use crate::shard::mailbox::Credits;
 use crate::shard::ops::expiry::{Alarm, Expirer};
 use crate::shard::ops::get::ReadOps;
 use crate::shard::ops::handles::Handles;
 use crate::shard::ops::put::WriteOps;
-use crate::shard::request::{Reply, Request, Target, Timed};
+use crate::shard::request::{Put, Reply, Request, Target};
 use crate::shard::state::Shard;
 
 /// After finishing this much, the shard submits its I/O before it goes on.
@@ -27,34 +26,35 @@ const TICK_WRITE_BYTES: usize = 1 << 20;
 /// Freed memory that goes unused for this long, or at most twice that, returns to the kernel.
 const SPARE_LIFE: Duration = Duration::from_secs(2);
 
-/// Owns one shard's operations, and gives each request to the right one.
-pub(in crate::shard) struct Dispatcher {
-    shard: Rc<Shard>,
-    spiller: Rc<Spiller>,
-    budget: Rc<Budget>,
-    expirer: Rc<Expirer>,
-    reads: Rc<ReadOps>,
-    writes: Rc<WriteOps>,
-    handles: Handles,
+/// Gives each of one shard's requests to the right operation.
+struct Dispatcher<'s> {
+    shard: &'s Shard,
+    spiller: &'s Spiller<'s>,
+    budget: Budget<'s>,
+    expirer: Expirer<'s>,
+    reads: ReadOps<'s>,
+    writes: WriteOps<'s>,
+    handles: Handles<'s>,
     /// The requests under way when this tick began.
     under_way: Cell<usize>,
     is_expiring: Cell<bool>,
 }
 
-impl Dispatcher {
-    pub fn new(shard: &Rc<Shard>) -> Self {
-        let spiller = Rc::new(Spiller::new(shard));
-        let budget = Rc::new(Budget::new(shard, &spiller));
-        let expirer = Rc::new(Expirer::new(shard, &spiller));
-        let reads = Rc::new(ReadOps::new(shard, &spiller, &budget, &expirer));
-        let writes = Rc::new(WriteOps::new(shard, &spiller, &budget, &reads));
-        let handles = Handles::new(shard, &spiller, &budget, &reads, &writes);
-        let (shard, (under_way, is_expiring)) = (shard.clone(), Default::default());
-        Self { shard, spiller, budget, expirer, reads, writes, handles, under_way, is_expiring }
-    }
+/// Serves until the mailbox is closed and every admitted request is done.
+pub(in crate::shard) async fn serve(shard: &Shard, clock: &dyn Clock) {
+    let spiller = &Spiller { shard, unfinished: Default::default() };
+    let (budget, expirer) = (Budget { shard, spiller }, Expirer { shard, spiller });
+    let reads = ReadOps { shard, spiller, budget, expirer };
+    let writes = WriteOps { shard, spiller, budget, reads };
+    let handles = Handles { shard, spiller, budget, reads, writes, held: Default::default() };
+    let (under_way, is_expiring) = Default::default();
+    Dispatcher { shard, spiller, budget, expirer, reads, writes, handles, under_way, is_expiring }
+        .run(clock)
+        .await;
+}
 
-    /// Serves until the mailbox is closed and every admitted request is done.
-    pub async fn serve(&self, clock: &dyn Clock) {
+impl Dispatcher<'_> {
+    async fn run(&self, clock: &dyn Clock) {
         let mailbox = &self.shard.shared.mailboxes()[self.shard.index];
         // Tasks are first polled in the order of arrival, so they queue for their key locks in that
         // order.
@@ -117,20 +117,20 @@ impl Dispatcher {
 
     /// Every request is a task of this future's size, so only the common ones are inline.
     async fn handle(&self, request: Request, credits: Credits) -> Credits {
-        let (timed, began) = (Timed::of(&request), self.shard.tick_began.get());
+        let (histogram, began) = (request.histogram(), self.shard.tick_began.get());
         match request {
-            Request::Get { target, extent, reply } => {
+            Request::Get(target, extent, reply) => {
                 self.answer_about(reply, self.reads.get(&target, extent).await, "get", &target)
             }
             Request::Put { put, data, unsettled, reply } => {
                 let stored = self.writes.put(&put, data).await;
                 drop(unsettled);
-                self.answer_about(reply, stored, "put", &put.target);
+                self.answer_put(reply, stored, &put);
             }
             other => Box::pin(self.handle_other(other)).await,
         }
-        if let Some(timed) = timed {
-            self.shard.time(timed, began);
+        if let Some(histogram) = histogram {
+            self.shard.count(|stats| histogram(stats).record(began.elapsed()));
         }
         if self.shard.memory.borrow().has_retired() {
             Box::pin(self.spiller.dispose()).await;
@@ -139,115 +139,79 @@ impl Dispatcher {
     }
 
     async fn handle_other(&self, request: Request) {
+        let Self { shard, budget, reads, writes, handles, .. } = self;
         match request {
-            Request::Get { .. } | Request::Put { .. } => unreachable!("these are handled inline"),
-            Request::Status { target, reply } => {
-                self.answer(reply, Ok(self.reads.status(&target).await))
-            }
+            Request::Get(..) | Request::Put { .. } => unreachable!("these are handled inline"),
+            Request::Status(target, reply) => self.answer(reply, Ok(reads.status(&target).await)),
             Request::Remove { target, tier, only, reply } => {
-                let removed = self.writes.remove(&target, tier, only).await;
+                let removed = writes.remove(&target, tier, only).await;
                 // The caller may count on the memory being free.
                 self.spiller.dispose().await;
                 self.answer_about(reply, removed, "remove", &target)
             }
             Request::List { prefix, tier, only_earlier, reply } => {
-                self.answer(reply, Ok(self.reads.list(&prefix, tier, only_earlier).await))
+                self.answer(reply, Ok(reads.list(&prefix, tier, only_earlier).await))
             }
-
-            Request::GetFromMemory { target, reply } => {
-                self.answer(reply, Ok(self.reads.get_from_memory(&target).await))
+            Request::GetFromMemory(target, reply) => {
+                self.answer(reply, Ok(reads.get_from_memory(&target).await))
             }
-            Request::GetFromDisk { target, reply } => {
-                self.answer_about(reply, self.reads.get_from_disk(&target).await, "get", &target)
+            Request::GetFromDisk(target, reply) => {
+                self.answer_about(reply, reads.get_from_disk(&target).await, "get", &target)
             }
-            Request::Reserve { demand, need, reply } => {
-                self.answer(reply, self.budget.reserve(demand, need, None).await)
+            Request::Reserve(demand, need, reply) => {
+                self.answer(reply, budget.reserve(demand, need, None).await)
             }
-            Request::CommitContents { put, contents, reply } => self.answer_about(
-                reply,
-                self.writes.commit_contents(&put, *contents).await,
-                "put",
-                &put.target,
-            ),
-            Request::CommitFile { put, path, reply } => self.answer_about(
-                reply,
-                self.writes.commit_file(&put, &path).await,
-                "put",
-                &put.target,
-            ),
-
-            Request::Open { target, reply } => {
-                self.answer_about(reply, self.handles.open_reader(&target).await, "get", &target)
+            Request::CommitContents(put, contents, reply) => {
+                self.answer_put(reply, writes.commit_contents(&put, *contents).await, &put)
             }
-            Request::ReadOpened { handle, range, reply } => {
-                self.answer(reply, self.handles.read_opened(&handle, range).await)
+            Request::CommitFile(put, path, reply) => {
+                self.answer_put(reply, writes.commit_file(&put, &path).await, &put)
             }
-            Request::BeginUpload { target, level, reply } => {
-                self.answer_about(
-                    reply,
-                    self.handles.begin_upload(&target, level).await,
-                    "put",
-                    &target,
-                );
+            Request::Open(target, reply) => {
+                self.answer_about(reply, handles.open_reader(&target).await, "get", &target)
             }
-            Request::Append { handle, data, reply } => {
-                self.answer(reply, self.handles.append(&handle, data).await)
+            Request::ReadOpened(handle, range, reply) => {
+                self.answer(reply, handles.read_opened(&handle, range).await)
             }
-            Request::CommitUpload { handle, put, reply } => {
-                self.answer_about(
-                    reply,
-                    self.handles.commit_upload(&handle, &put).await,
-                    "put",
-                    &put.target,
-                );
+            Request::BeginUpload(target, level, reply) => {
+                self.answer_about(reply, handles.begin_upload(&target, level).await, "put", &target)
             }
-            Request::Release { key } => self.handles.release(key),
-
-            Request::SetState { target, data, reply } => self.answer_about(
-                reply,
-                self.writes.set_state(&target, data).await,
-                "update",
-                &target,
-            ),
-            Request::LoadStates { prefix, reply } => {
-                self.answer(reply, Ok(self.reads.load_states(&prefix).await))
+            Request::Append(handle, data, reply) => {
+                self.answer(reply, handles.append(&handle, data).await)
             }
-
-            Request::Flush { reply } => {
+            Request::CommitUpload(handle, put, reply) => {
+                self.answer_put(reply, handles.commit_upload(&handle, &put).await, &put)
+            }
+            Request::Release(key) => handles.release(key),
+            Request::SetState(target, data, reply) => {
+                self.answer_about(reply, writes.set_state(&target, data).await, "update", &target)
+            }
+            Request::LoadStates(prefix, reply) => {
+                self.answer(reply, Ok(reads.load_states(&prefix).await))
+            }
+            Request::Flush(reply) => {
                 // Puts that nobody waits for may still be ahead of it.
-                self.shard.locks.wait_for_all(|| ()).await;
-                self.answer(reply, self.shard.disk.log.flush().await);
+                shard.locks.wait_for_all(|| ()).await;
+                self.answer(reply, shard.disk.log.flush().await);
             }
-            Request::Compact { reply } => {
-                self.answer(reply, self.shard.disk.reclaimer.compact().await)
+            Request::Compact(reply) => self.answer(reply, shard.disk.reclaimer.compact().await),
+            Request::Audit(reply) => self.answer(reply, shard.disk.recovery.audit().await),
+            Request::Repair(reply) => self.answer(reply, shard.disk.recovery.repair().await),
+            Request::Verify { target, repair, reply } => {
+                self.answer_about(reply, reads.verify(&target, repair).await, "verify", &target)
             }
-            Request::Audit { repair: false, reply } => {
-                self.answer(reply, self.shard.disk.recovery.audit().await)
-            }
-            Request::Audit { repair: true, reply } => {
-                self.answer(reply, self.shard.disk.recovery.repair().await)
-            }
-            Request::Verify { target, repair, reply } => self.answer_about(
-                reply,
-                self.reads.verify(&target, repair).await,
-                "verify",
-                &target,
-            ),
-            Request::Stats { reply } => {
-                self.answer(reply, Ok(self.shard.report(self.under_way.get() - 1)))
-            }
+            Request::Stats(reply) => self.answer(reply, Ok(shard.report(self.under_way.get() - 1))),
             Request::Expire => {
                 self.expirer.expire().await;
                 self.is_expiring.set(false);
             }
-
-            Request::Survey { wanted, reply } => {
-                self.answer(reply, Ok(self.budget.survey(wanted).await))
-            }
-            Request::Reclaim { wanted, reply } => {
-                self.answer(reply, self.budget.reclaim(wanted).await)
-            }
+            Request::Survey(wanted, reply) => self.answer(reply, Ok(budget.survey(wanted).await)),
+            Request::Reclaim(wanted, reply) => self.answer(reply, budget.reclaim(wanted).await),
         }
+    }
+
+    fn answer_put(&self, reply: Reply<bool>, stored: Result<bool>, put: &Put) {
+        self.answer_about(reply, stored, "put", &put.target);
     }
 
     fn answer<T>(&self, reply: Reply<T>, result: Result<T>) {

@@ -241,11 +241,8 @@ impl<'a, 's, 'de> Value<'a, 's, 'de> {
             None => usize::deserialize(&mut reader.wire)?,
             Some(length) if node.admits_length(length) => length,
             Some(length) => {
-                return Err(reader.differ_in_length(
-                    kind,
-                    node.lengths.unwrap_or_default().1,
-                    length,
-                ));
+                let (_, written) = node.lengths.unwrap_or_default();
+                return Err(reader.differ_in_length(kind, written, length));
             }
         };
         let mut compound = Compound { reader, kind, node, length, taken: 0 };

@@ -10,7 +10,7 @@ use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::socket::Lane;
+use super::socket::SocketReader;
 use crate::BoxError;
 use crate::stream::{Exit, Framing, Receiver, ReceiverSupervisor};
 
@@ -66,8 +66,9 @@ impl Receiver for TcpClientReceiver {
             }
             Some(Err(cause)) => return Err(format!("cannot connect to {peer}: {cause}").into()),
         };
-        let lane = Lane::new(supervisor.clone(), supervisor.generator.clone(), self.framing);
-        match lane.read(socket, &peer).await {
+        let reader =
+            SocketReader::new(supervisor.clone(), supervisor.generator.clone(), self.framing);
+        match reader.read(socket, &peer).await {
             Ok(()) => Ok(Exit::Restart),
             Err(cause) => Err(format!("the connection to {peer} failed: {cause}").into()),
         }
@@ -76,7 +77,8 @@ impl Receiver for TcpClientReceiver {
 
 async fn connect(address: &str) -> io::Result<TcpStream> {
     let socket = TcpStream::connect(&resolve(address).await?[..]).await?;
-    // On its own host a socket can be given the very port that it calls, and then answers itself.
+    // The kernel can give a local socket the very port that it connects to, and the socket is then
+    // connected to itself.
     match (socket.local_addr(), socket.peer_addr()) {
         (Ok(local), Ok(peer)) if local == peer => Err(io::ErrorKind::ConnectionRefused.into()),
         _ => Ok(socket),

@@ -11,19 +11,20 @@ use rustix::process::{Resource, getrlimit};
 use tokio::net::TcpStream;
 use tokio::sync::Notify;
 
-use super::socket::Lane;
+use super::socket::SocketReader;
 use crate::stream::signal::until;
 use crate::stream::{Framing, ReceiverSupervisor};
 use crate::{Error, Result};
 
-/// Descriptors that the store opens beside those that it caches, and that a consumer writes to.
+/// Descriptors that connections leave free, for the store's uncached files and the consumer's
+/// output.
 const SPARE_DESCRIPTORS: u64 = 16;
 const SPARE_DESCRIPTORS_PER_CORE: u64 = 8;
 
 pub(super) struct Connections<'a> {
     supervisor: &'a ReceiverSupervisor,
     /// One for each core.
-    lanes: Vec<Arc<Lane>>,
+    readers: Vec<Arc<SocketReader>>,
     open: Arc<Open>,
 }
 
@@ -33,18 +34,18 @@ struct Open {
     fell: Notify,
 }
 
-/// One open connection.
-struct Place(Arc<Open>);
+/// Counts one open connection until it is dropped.
+struct ConnectionPermit(Arc<Open>);
 
 impl<'a> Connections<'a> {
     pub fn new(supervisor: &'a ReceiverSupervisor, framing: Framing) -> Result<Self> {
-        let lane = |_| {
+        let reader = |_| {
             let generator = supervisor.create_block_generator(());
             generator.start()?;
-            Ok(Arc::new(Lane::new(supervisor.clone(), generator, framing)))
+            Ok(Arc::new(SocketReader::new(supervisor.clone(), generator, framing)))
         };
-        let lanes = (0..supervisor.context.runtime.cores()).map(lane).collect::<Result<_>>()?;
-        Ok(Self { supervisor, lanes, open: Arc::default() })
+        let readers = (0..supervisor.context.runtime.cores()).map(reader).collect::<Result<_>>()?;
+        Ok(Self { supervisor, readers, open: Arc::default() })
     }
 
     pub fn count(&self) -> u32 {
@@ -61,40 +62,40 @@ impl<'a> Connections<'a> {
     /// all the higher ones free of them, whatever else the process has open.
     pub fn has_descriptor(&self, listener: &net::TcpListener) -> bool {
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let spare = SPARE_DESCRIPTORS + SPARE_DESCRIPTORS_PER_CORE * self.lanes.len() as u64;
-        // The store caches up to a quarter of the limit.
+        let spare = SPARE_DESCRIPTORS + SPARE_DESCRIPTORS_PER_CORE * self.readers.len() as u64;
+        // The store's file cache takes up to a quarter of the limit.
         let end = limit - (limit / 4 + spare).min(limit / 2);
         self.count() == 0 || listener.try_clone().is_ok_and(|it| (it.as_raw_fd() as u64) < end)
     }
 
     /// Hands a connection to the core that has the fewest.
     pub async fn admit(&self, socket: net::TcpStream, peer: SocketAddr) -> Result<()> {
-        let cores = 0..self.lanes.len();
-        let core = cores.min_by_key(|&core| Arc::strong_count(&self.lanes[core])).unwrap_or(0);
+        let cores = 0..self.readers.len();
+        let core = cores.min_by_key(|&core| Arc::strong_count(&self.readers[core])).unwrap_or(0);
         self.open.count.fetch_add(1, SeqCst);
-        let (lane, place) = (self.lanes[core].clone(), Place(self.open.clone()));
-        // The lane holds the engine, so it must be gone before the listener can finish.
-        let task = move || serve(lane, socket, peer).map(|()| drop(place)).boxed_local();
+        let (reader, permit) = (self.readers[core].clone(), ConnectionPermit(self.open.clone()));
+        // The reader holds the engine, so it must be gone before the listener can finish.
+        let task = move || serve(reader, socket, peer).map(|()| drop(permit)).boxed_local();
         self.supervisor.context.runtime.spawn(core, Box::new(task)).await
     }
 }
 
-impl Drop for Place {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
         self.0.count.fetch_sub(1, SeqCst);
         self.0.fell.notify_waiters();
     }
 }
 
-async fn serve(lane: Arc<Lane>, socket: net::TcpStream, peer: SocketAddr) {
+async fn serve(reader: Arc<SocketReader>, socket: net::TcpStream, peer: SocketAddr) {
     let read = async {
         let socket = socket.set_nonblocking(true).and_then(|()| TcpStream::from_std(socket));
         let socket = socket.map_err(|cause| Error::io(&format!("read from {peer}"), cause));
-        let lose = |error: &Error| lane.supervisor.context.lose(error.clone());
-        lane.read(socket.inspect_err(lose)?, &peer.to_string()).await
+        let lose = |error: &Error| reader.supervisor.context.lose(error.clone());
+        reader.read(socket.inspect_err(lose)?, &peer.to_string()).await
     };
     if let Err(cause) = read.await {
         let what = format_args!("closed the connection from {peer}: {cause}");
-        lane.supervisor.note(|stats| &mut stats.failed_connections, what);
+        reader.supervisor.note(|stats| &mut stats.failed_connections, what);
     }
 }

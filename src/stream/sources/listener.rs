@@ -17,7 +17,7 @@ use crate::{BoxError, Error, ErrorKind, Result};
 /// Connections that the kernel holds until they are accepted. Further clients repeat their attempts.
 const ACCEPT_QUEUE: i32 = 4096;
 
-/// The rest after a failed accept, and between looks for a free descriptor.
+/// The pause after a failed accept, and between checks for a free descriptor.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// Failed accepts in a row after which a stop gives up the clients that wait.
@@ -107,8 +107,9 @@ impl TcpListenerReceiver {
         }
     }
 
-    /// Clients that the kernel has let in may have sent records already. Only descriptors limit
-    /// them now, since each round of silent ones delays the stop.
+    /// Accepts the clients in the backlog at a stop, because they may have sent records already.
+    /// The connection limit is ignored, since each further group of silent clients would delay the
+    /// stop.
     async fn accept_waiting(
         &self,
         supervisor: &ReceiverSupervisor,
@@ -166,14 +167,15 @@ impl Receiver for TcpListenerReceiver {
         let connections = Connections::new(supervisor, self.framing)?;
         self.accept_until_stop(supervisor, &connections).await?;
         self.accept_waiting(supervisor, &connections).await?;
-        // Later ones are refused, and are not left to send to nobody.
+        // Shutting the listener down refuses later clients, whose records nobody would read.
         let _ = rustix::net::shutdown(&self.listener, rustix::net::Shutdown::Read);
         connections.fall_below(1).await;
         Ok(Exit::Finished)
     }
 }
 
-/// A failed accept is one peer's fault or a shortage that passes, unless the socket itself is gone.
+/// Pauses after a failed accept, which is the fault of one peer or a passing shortage. It fails
+/// only if the socket itself is gone.
 async fn rest_after(cause: io::Error, supervisor: &ReceiverSupervisor) {
     let is_final =
         matches!(cause.raw_os_error(), Some(libc::EBADF | libc::EINVAL | libc::ENOTSOCK));

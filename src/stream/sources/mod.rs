@@ -1,4 +1,7 @@
-//! The built-in receivers.
+//! The built-in receivers, which `ReceiverSupervisor` runs like any other.
+//!
+//! Each owns its socket or reader. A connection stays with one generator, so its records keep their
+//! order.
 
 mod client;
 mod connections;
@@ -11,7 +14,7 @@ pub use self::client::TcpClientReceiver;
 pub use self::listener::TcpListenerReceiver;
 pub use self::reader::ReaderReceiver;
 
-/// The rest after a read that failed for a reason that passes.
+/// The pause after a read that failed for a passing reason.
 const READ_RETRY_DELAY: std::time::Duration = std::time::Duration::from_millis(10);
 
 /// Whether a failed read took nothing from its source, and may work in a moment.

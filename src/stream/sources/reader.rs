@@ -15,7 +15,8 @@ use super::{READ_RETRY_DELAY, is_passing};
 use crate::stream::{Exit, Framing, Receiver, ReceiverSupervisor};
 use crate::{BoxError, Error};
 
-/// One read. It stays in a core's cache while it is scanned and copied into its block.
+/// The size of one read. It is small enough to stay in a core's cache while it is scanned and
+/// copied into its block.
 const READ_BYTES: usize = 256 << 10;
 
 /// One is being filled while the other is emptied.
@@ -24,7 +25,8 @@ const BUFFERS: usize = 2;
 /// How long a stop waits for a read that is under way. On a quiet pipe it might never return.
 const LAST_READ_WAIT: Duration = Duration::from_millis(100);
 
-/// Reads that a stop still starts. They empty the largest pipe, whose writer takes its bytes for sent.
+/// A stop still makes this many reads. That empties the largest pipe, whose writer believes that
+/// those bytes were delivered.
 const LAST_READS: usize = (1 << 20) / READ_BYTES;
 
 /// A buffer, and how much of it a read has filled.

@@ -30,19 +30,20 @@ const DRAIN_WAIT: Duration = Duration::from_secs(1);
 const KEEPALIVE_IDLE: Duration = Duration::from_secs(60);
 const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(10);
 
-/// One read while unfinished records are over their bound, which it may add to.
+/// Reads are this short while unfinished records exceed their bound, because each may add to them.
 const SHORT_READ_BYTES: usize = 16 << 10;
 
-/// What the connections on one core share.
-pub(super) struct Lane {
+/// Reads the connections of one core.
+pub(super) struct SocketReader {
     pub supervisor: ReceiverSupervisor,
     generator: BlockGenerator,
     framing: Framing,
-    /// Taken in turn, and only with bytes waiting. A silent connection costs no buffer.
+    /// Connections share this buffer, and take it only when they have bytes waiting, so a silent
+    /// one needs none.
     buffer: Mutex<BytesMut>,
 }
 
-impl Lane {
+impl SocketReader {
     pub fn new(
         supervisor: ReceiverSupervisor,
         generator: BlockGenerator,
@@ -109,7 +110,7 @@ impl Lane {
         let outcome = socket.try_read_buf(&mut (&mut *buffer).limit(room));
         let bytes = mem::take(&mut *buffer).freeze();
         intake.feed(&bytes).await?;
-        // It is still shared if it has become a block.
+        // The buffer cannot be reused if it has become a block.
         *buffer = bytes.try_into_mut().unwrap_or_default();
         buffer.clear();
         if matches!(outcome, Ok(0)) {

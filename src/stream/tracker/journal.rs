@@ -19,7 +19,7 @@ const REMOVE_DEPTH: usize = 256;
 /// yet reached the disk does no harm.
 pub(super) struct Journal<'a> {
     context: &'a Context,
-    /// Follows what is durable, and never leads it.
+    /// It is updated only after the change is durable.
     head: RefCell<Head>,
     /// The last batch that the stored head knows of.
     saved_batch_ms: Cell<u64>,
@@ -54,7 +54,8 @@ impl<'a> Journal<'a> {
     /// Records a batch's acknowledgement, and then removes what it held.
     pub async fn acknowledge(&self, batch: &Allocation) -> Result<()> {
         let (context, store) = (self.context, &*self.context.store);
-        // Without the head, the batch's reports would look new once it is gone.
+        // The head is saved first. Otherwise the batch's reports would look unbatched once the
+        // batch is removed.
         if self.saved_batch_ms.get() < batch.time_ms {
             let head = self.head.borrow().clone();
             let last_batch_ms = head.last_batch_ms;

@@ -1,4 +1,9 @@
 //! The tracker: it takes reports of blocks, makes batches of them, and frees those on request.
+//!
+//! Its `task` owns the stored state, and changes it only through the `journal`. A block is durable
+//! before its report, a report before its batch, and a batch before it is delivered.
+//!
+//! Pushers report to it, and the consumer acknowledges through [`Batch`](super::Batch).
 
 #[cfg(any(test, fuzzing))]
 pub(super) mod fuzz;

@@ -43,7 +43,7 @@ impl Allocation {
     }
 }
 
-/// The cap on the backlog bounds it.
+/// The batches that are ready. The backlog's cap bounds their number.
 #[derive(Default)]
 pub(in crate::stream) struct Outbox {
     waiting: Mutex<Waiting>,

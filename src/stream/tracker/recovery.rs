@@ -14,7 +14,7 @@ use crate::stream::context::{Context, READ_TRIES, reread};
 use crate::stream::store::Store;
 use crate::{BlockId, Error, ErrorKind, Result};
 
-/// More numbers than a run can have given to blocks that it never reported.
+/// This exceeds the number of blocks that one run can have stored and not reported.
 const UNREPORTED_NUMBERS: u64 = 1 << 20;
 
 pub(super) struct Recovered {
@@ -54,18 +54,20 @@ pub(super) async fn recover(context: &Context) -> Result<Recovered> {
 
     let wanted = batches.iter().flat_map(|batch| &batch.blocks).chain(&unbatched);
     let wanted: BTreeSet<_> = wanted.map(BlockInfo::id).collect();
-    // Lost state may have named any orphan, and a repeat is better than a loss.
+    // An orphan is a block that no report names. If state was lost it may have named them, and
+    // delivering twice is better than losing records.
     let delivers_orphans = lacks_reports || !damaged.is_empty();
     let mut orphans = Vec::new();
     for id in present.iter().filter(|id| !wanted.contains(id)) {
         match identify(store, id).await {
-            // It may be a user's, so it is left alone. A later start would sweep a stream's.
+            // The block may be a user's, so it is left alone. If it is a stream's, a later start
+            // deletes it.
             Err(error) if error.is_damage() && !delivers_orphans => {}
             identified => orphans.extend(identified?),
         }
     }
 
-    // A block of no records is a piece of one that never ended.
+    // A block with no records holds a part of a record that never ended.
     let (mut found, orphans): (Vec<_>, Vec<_>) =
         orphans.into_iter().partition(|block| delivers_orphans && block.records > 0);
     if !found.is_empty() {

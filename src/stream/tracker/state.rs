@@ -38,7 +38,7 @@ pub(super) enum State {
     Batch(Range<u64>),
 }
 
-/// What must outlive the reports and batches that it was learned from.
+/// The state that must be kept after its reports and batches have been removed.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Head {
     pub next_block: u64,

@@ -49,8 +49,8 @@ pub(in crate::stream) struct Ack {
     pub done: oneshot::Sender<Result<()>>,
 }
 
-/// What the task owns, in the order that it must let go. Whoever sees the end finds its reason, can
-/// start another tracker, and holds the last handles to the engine.
+/// What the task owns, in the order that it must be dropped. Whoever sees the task end can then
+/// find the reason and start another tracker, and holds the last handles to the engine.
 struct Task {
     unfinished: Unfinished,
     _claim: Box<dyn Send>,
@@ -103,7 +103,7 @@ pub(in crate::stream) async fn start(
     let (unfinished, own) = (Unfinished::new(context), context.clone());
     let task = Task { unfinished, _claim: claim, context: own, ending };
     let task = move || run(task, recovered, reported, acked).boxed_local();
-    // The first receiver has the first core.
+    // The tracker runs on the last core, because the first receiver runs on the first.
     context.runtime.spawn(context.runtime.cores() - 1, Box::new(task)).await?;
     Ok((Reporter { context: context.clone(), reports }, batches))
 }
@@ -229,8 +229,9 @@ impl Tracker<'_> {
         }
     }
 
-    /// A consumer that holds a batch until the next comes would otherwise wait for ever. One that
-    /// holds none learns of the failure at the tracker's end, when it can start another.
+    /// Shows a failure at once to a consumer that holds a batch, since it may be waiting for the
+    /// next before it acknowledges. Any other consumer learns of it when the tracker ends, and can
+    /// then start another.
     fn expose_failure(&self) {
         let has_failed = self.made_last_batch.is_raised() && self.context.has_failed();
         self.outbox.end_when_empty(has_failed && self.unacknowledged.get() > 0);

@@ -8,8 +8,9 @@ use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustix::fs::{AtFlags, Mode, OFlags, chmodat, mkdirat, openat, renameat, syncfs, unlinkat};
 use rustix::io::Errno;
 
@@ -119,7 +120,7 @@ impl Target {
 
     /// Makes read-only directories so, and everything durable.
     pub fn finish(&self) -> io::Result<()> {
-        let dirs = self.dirs.lock().unwrap_or_else(PoisonError::into_inner);
+        let dirs = self.dirs.lock();
         // From the bottom up, while the way down is still open.
         for (path, denied) in dirs.unlocked.iter().rev() {
             let descend = |dir: Arc<File>, name| self.descend(&dir, name, OWNER).map(Arc::new);
@@ -139,7 +140,7 @@ impl Target {
     fn parent_of(&self, path: SafePath, modes: &Modes) -> io::Result<Parent> {
         let names = Vec::from_iter(path.parent.split_terminator('/'));
         let wanted = Vec::from_iter((0..=names.len()).map(|depth| modes.dir(depth)));
-        let mut dirs = self.dirs.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut dirs = self.dirs.lock();
         if let Some((recent, its_modes, parent)) = &dirs.recent
             && (recent.as_str(), its_modes) == (path.parent, &wanted)
         {

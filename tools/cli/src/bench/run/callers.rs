@@ -1,12 +1,13 @@
 //! One instance at work: its callers, each with one operation in flight.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use futures_util::future::try_join_all;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -90,7 +91,7 @@ impl State {
 
 impl Running {
     pub fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock()
     }
 
     pub fn must_stop(&self) -> bool {

@@ -1,8 +1,7 @@
 //! What each block of a benchmark holds, known without storing or computing it.
 
-use std::sync::{Mutex, PoisonError};
-
 use anyhow::{Context, Result};
+use parking_lot::Mutex;
 
 /// The number of different blocks of one size.
 const OFFSETS: u64 = 1 << 20;
@@ -19,7 +18,7 @@ impl Contents {
     /// A block's contents do not depend on `largest_block`.
     pub fn new(largest_block: u64) -> Result<Self> {
         static RANDOM: Mutex<&[u8]> = Mutex::new(&[]);
-        let mut random = RANDOM.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut random = RANDOM.lock();
         let needed = (OFFSETS + largest_block).next_multiple_of(8) as usize;
         if random.len() < needed {
             let mut longer = Vec::new();

@@ -1,9 +1,10 @@
 //! The signals that stop the streams.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::{io, process, thread};
 
 use blockyard::stream::ReceiverTracker;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -71,6 +72,6 @@ impl Signals {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 }
