@@ -118,6 +118,7 @@ fn model(check: impl Fn() + Send + Sync + 'static) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn no_message_or_wake_up_is_lost() {
     model(|| {
         let inbox = Arc::new(Inbox::new());

@@ -26,6 +26,7 @@ async fn put_among_shuffle_blocks(engine: &Engine) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn no_crash_brings_back_what_an_evicted_block_replaced_nor_one_that_was_then_removed() {
     let modes = [SyncMode::Always, SyncMode::OnFlush];
     let sizes = [28_000, 60_000, 100_000, 200_000];

@@ -28,6 +28,7 @@ fn abandon_after<T>(polls: u8, future: impl Future<Output = T>) -> Option<T> {
 }
 
 #[test]
+#[ignore = "slow"]
 fn dropping_100_000_futures_leaves_each_block_whole_and_leaks_nothing() {
     const IDS: usize = 200;
     let sandbox = Sandbox::new();

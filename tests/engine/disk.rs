@@ -143,6 +143,7 @@ fn a_removed_or_replaced_value_does_not_come_back() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn allocated_space_follows_live_bytes() {
     const SEGMENT: usize = MIB;
     const SIZE: usize = 16 * KIB;

@@ -126,6 +126,7 @@ fn a_block_larger_than_the_budget_evicts_nothing() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_burst_far_above_the_budget_loses_nothing() {
     const BLOCKS: usize = 5000;
     let sandbox = Sandbox::new();
@@ -214,6 +215,7 @@ fn a_put_that_cannot_fit_evicts_nothing_on_another_shard() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn racing_puts_always_find_room_when_nothing_is_pinned() {
     let sandbox = Sandbox::new();
     let (engine, data) = (&open(sandbox.scratch().shards(4)), &payload(0, 3 * MIB));

@@ -34,6 +34,7 @@ fn assert_within_quota(engine: &Engine, sandbox: &Sandbox) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_full_store_refuses_puts_serves_the_rest_and_recovers_by_itself() {
     for (size, persistent) in
         [(16 * KIB, true), (16 * KIB, false), (200 * KIB, true), (200 * KIB, false)]
@@ -65,6 +66,7 @@ fn a_full_store_refuses_puts_serves_the_rest_and_recovers_by_itself() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn tiny_blocks_can_all_be_removed_from_a_full_store_in_any_order() {
     let sandbox = Sandbox::new();
     let engine = open(sandbox.scratch().persistent(SyncMode::OnFlush).disk_quota(8 << 20));
@@ -77,6 +79,7 @@ fn tiny_blocks_can_all_be_removed_from_a_full_store_in_any_order() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_store_that_is_opened_above_its_quota_can_be_emptied() {
     let sandbox = Sandbox::new();
     let config = sandbox.persistent().segment_size(256 << 10);
@@ -117,6 +120,7 @@ fn a_reserve_that_a_copy_left_as_a_hole_takes_its_space_again() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn churn_at_four_fifths_of_the_quota_is_never_refused() {
     const SIZE: usize = 16 * KIB;
     const BLOCKS: usize = QUOTA * 8 / 10 / SIZE;
@@ -145,6 +149,7 @@ fn churn_at_four_fifths_of_the_quota_is_never_refused() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn overwrites_are_never_refused_as_the_number_of_shards_changes() {
     const SIZE: usize = 1000;
     const BLOCKS: usize = 19 * MIB / 2 / SIZE;

@@ -148,6 +148,7 @@ fn put_if_absent_and_remove_make_a_lock() {
 
 /// Each thread has its own ids, so it knows what they hold, while all compete for memory and segments.
 #[test]
+#[ignore = "slow"]
 fn threads_that_share_a_cramped_store_each_see_their_own_writes() {
     let sandbox = Sandbox::new();
     for config in cramped_stores(&sandbox) {

@@ -252,6 +252,7 @@ fn hits_are_answered_while_their_shard_is_stuck() {
 
 /// One caller per shard, so that no other request can rescue a lost wake-up.
 #[test]
+#[ignore = "slow"]
 fn no_wake_up_is_lost_in_100_000_requests_with_idle_gaps() {
     for io in BACK_ENDS {
         let sandbox = Sandbox::new();

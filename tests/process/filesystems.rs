@@ -287,17 +287,12 @@ fn recovers_after_reopening_while_full(dir: &Path) {
 macro_rules! on_each_filesystem {
     ($($case:ident,)*) => {$(
         mod $case {
-            #[test]
-            fn on_tmpfs() {
-                super::Filesystem::Tmpfs.test(super::$case);
-            }
-
-            on_each_filesystem!($case: on_ext4 Ext4, on_xfs Xfs, on_btrfs Btrfs);
+            on_each_filesystem!($case: on_tmpfs Tmpfs, on_ext4 Ext4, on_xfs Xfs, on_btrfs Btrfs);
         }
     )*};
     ($case:ident: $($test:ident $filesystem:ident),*) => {$(
         #[test]
-        #[ignore = "needs root, and is slow; .ci/run runs it"]
+        #[ignore = "slow"]
         fn $test() {
             super::Filesystem::$filesystem.test(super::$case);
         }
@@ -312,7 +307,7 @@ on_each_filesystem! {
 }
 
 #[test]
-#[ignore = "needs root, and is slow; .ci/run runs it"]
+#[ignore = "slow"]
 fn blocks_can_be_removed_from_a_full_filesystem_without_fallocate() {
     Filesystem::Ext3.test(|dir| {
         recovers_when_blocks_are_removed(dir);

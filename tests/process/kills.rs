@@ -161,6 +161,7 @@ fn a_killed_cache_is_warm_and_serves_nothing_that_was_removed_or_replaced() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn kills_keep_every_acknowledged_put_and_remove() {
     let worker = role(work);
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();

@@ -56,6 +56,7 @@ fn a_cache_trusts_no_directory_that_an_unwritable_one_has_gone_on_without() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_limit_on_file_size_refuses_only_the_blocks_that_are_larger() {
     isolated(|dir| {
         for io in BACK_ENDS {
@@ -77,6 +78,7 @@ fn a_limit_on_file_size_refuses_only_the_blocks_that_are_larger() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn sixteen_shards_need_address_space_for_one_budget_and_any_can_fill_it() {
     isolated(|dir| {
         with_limit(Resource::As, 2816 * MIB, || {

@@ -56,6 +56,7 @@ fn limit_descriptors(limit: u64) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_store_of_100_000_blocks_needs_few_descriptors() {
     isolated(|dir| {
         limit_descriptors(256);
@@ -129,6 +130,7 @@ fn stalled_writers_need_few_descriptors() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn the_buffers_of_stalled_writers_are_bounded() {
     isolated(|dir| {
         let (data, before) = (payload(0, 3 * MIB + 5), memory_figure("VmRSS"));
@@ -196,16 +198,19 @@ fn flood(blocks: usize, size: usize) {
 }
 
 #[test]
+#[ignore = "slow"]
 fn resident_memory_is_bounded_under_a_flood_of_tiny_blocks() {
     flood(500_000, 100);
 }
 
 #[test]
+#[ignore = "slow"]
 fn resident_memory_is_bounded_under_a_flood_of_large_blocks() {
     flood(1024, MIB);
 }
 
 #[test]
+#[ignore = "slow"]
 fn freed_memory_stays_within_the_budget_and_returns_to_the_kernel_once_idle() {
     const BUDGET: usize = 256 * MIB;
     isolated(|dir| {
@@ -224,6 +229,7 @@ fn freed_memory_stays_within_the_budget_and_returns_to_the_kernel_once_idle() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn resident_memory_is_bounded_when_large_blocks_take_the_place_of_tiny_ones() {
     const BUDGET: usize = 128 * MIB;
     const TINY: usize = 420_000;

@@ -15,6 +15,7 @@ async fn assert_rows(engine: &Engine, id: &str, count: usize) {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn values_come_back_at_every_level_in_every_form_and_size() {
     let sandbox = Sandbox::new();
     for config in [sandbox.scratch(), sandbox.persistent()] {

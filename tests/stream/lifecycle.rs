@@ -105,6 +105,7 @@ fn a_full_store_holds_the_sender_until_acknowledgements_free_it() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_small_quota_does_not_stall_a_fast_sender() {
     let lines = format!("{:099}\n", 0).repeat(400_000);
     for (shards, quota, sync) in

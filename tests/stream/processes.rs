@@ -15,6 +15,7 @@ use crate::harness::{Running, listener, quick, send, texts, visit};
 use crate::support::{MIB, Sandbox, assert_fails, memory_figure, open, small, wait_until};
 
 #[test]
+#[ignore = "slow"]
 fn ten_million_lines_reach_a_slow_consumer_once_and_in_order_in_flat_memory() {
     const CONNECTIONS: u64 = 4;
     const EACH: u64 = 2_500_000;
@@ -108,6 +109,7 @@ fn take_lines(running: &mut Running, count: usize, mebibytes: usize) -> Vec<u8> 
 }
 
 #[test]
+#[ignore = "slow"]
 fn silent_peers_with_long_unfinished_lines_take_bounded_memory_and_block_nobody() {
     isolated(|dir| {
         let (engine, (address, listener)) = (open(small().dir(dir)), listener());

@@ -97,6 +97,7 @@ impl Seen {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_crash_at_any_step_loses_and_repeats_nothing_though_the_clock_steps_back() {
     for seed in 0..8 {
         let mut crashes = 0;

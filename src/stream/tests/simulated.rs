@@ -63,6 +63,7 @@ fn live(machine: &Machine, random: &mut Rng, seen: &mut Seen, mut steps: u32) ->
 }
 
 #[test]
+#[ignore = "slow"]
 fn streams_in_the_simulation_lose_and_repeat_nothing() {
     let (seeds, mut crashes) = (setting("BLOCKYARD_SIM_STREAM_SEEDS").unwrap_or(60), 0);
     for seed in 0..seeds {

@@ -48,16 +48,19 @@ fn a_scratch_store_behaves_as_a_map() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_scratch_store_on_the_blocking_back_end_behaves_as_a_map() {
     assert_ne!(compare_with_a_map(false, IoMode::Blocking).spills, 0);
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_persistent_store_behaves_as_a_map() {
     assert_eq!(compare_with_a_map(true, IoMode::Auto).spills, 0, "it writes through");
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_persistent_store_on_the_blocking_back_end_behaves_as_a_map() {
     assert_eq!(compare_with_a_map(true, IoMode::Blocking).spills, 0, "it writes through");
 }

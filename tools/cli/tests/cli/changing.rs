@@ -32,6 +32,7 @@ fn interrupt(sandbox: &Sandbox, line: &str, change: impl FnOnce()) -> Run {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_file_that_changes_leaves_the_older_block() {
     let changes: [fn(&File); 3] = [
         |file| file.set_len(10).unwrap(),

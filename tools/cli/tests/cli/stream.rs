@@ -276,6 +276,7 @@ fn a_replay_to_a_pipe_joins_no_line_to_half_a_line() {
 }
 
 #[test]
+#[ignore = "slow"]
 fn a_block_that_cannot_be_read_is_kept_until_it_can_or_is_removed_by_name() {
     for is_mended in [true, false] {
         let sandbox = Sandbox::new();

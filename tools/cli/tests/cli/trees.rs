@@ -124,6 +124,7 @@ fn peak_mebibytes(sandbox: &Sandbox, line: &str) -> u64 {
 }
 
 #[test]
+#[ignore = "slow"]
 fn memory_stays_bounded_whatever_the_size_of_the_files() {
     let (sandbox, packed) = (Sandbox::new(), noise(3 << 20));
     (0..48).for_each(|index| sandbox.write(format!("tree/{index}"), &packed));

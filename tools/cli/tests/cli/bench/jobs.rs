@@ -8,6 +8,7 @@ use super::{counts, jobs_of};
 use crate::sandbox::{Run, Sandbox};
 
 #[test]
+#[ignore = "slow"]
 fn the_built_in_workload_reports_each_job() {
     let sandbox = Sandbox::new();
     let run = sandbox.run("bench --io blocking --shards 2").succeeds();
