@@ -11,7 +11,7 @@ mod workloads;
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -20,13 +20,14 @@ use crate::plan::{Contender, MIB, Row, Scale};
 use crate::results::Results;
 
 const HERE: &str = env!("CARGO_MANIFEST_DIR");
-const FULL: Scale = Scale { set_bytes: 256 * MIB, time_box: Duration::from_millis(600) };
-const FULL_ROUNDS: usize = 5;
+const FULL: Scale = Scale { set_bytes: 2048 * MIB, time_box: Duration::from_secs(3) };
+const FULL_RUNS: usize = 3;
 
 /// Runs the same workloads on blockyard, fio and other stores, and prints the ratios.
 ///
-/// A run of every row and contender, at no less than the default size, time and rounds, also
-/// rewrites the tables in docs/performance.md and the chart docs/performance.svg.
+/// Each run saves its figures in tools/compare/target/runs. Loading three or more runs of every row
+/// and contender, at no less than the default size and time, rewrites the tables in
+/// docs/performance.md and the chart docs/performance.svg.
 #[derive(Parser)]
 #[command(name = "tools/compare/run", after_help = lists())]
 struct Args {
@@ -37,12 +38,12 @@ struct Args {
     #[arg(long, value_delimiter = ',')]
     contenders: Vec<String>,
     /// How often each contender runs each row
-    #[arg(long, default_value_t = FULL_ROUNDS)]
+    #[arg(long, default_value_t = 1)]
     rounds: usize,
-    /// The data set, from 64MiB to 64GiB. Each store's cache is an eighth of it [default: 256MiB]
+    /// The data set, from 64MiB to 64GiB. Each store's cache is an eighth of it [default: 2GiB]
     #[arg(long, value_parser = parse_size)]
     size: Option<usize>,
-    /// How long a timed phase lasts, from 0.05 to 600. The mixed row takes three times as long
+    /// How long a timed phase lasts, from 0.05 to 600
     #[arg(long, default_value_t = FULL.time_box.as_secs_f64())]
     seconds: f64,
     /// A directory on the filesystem to measure [default: tools/compare/target]
@@ -51,9 +52,9 @@ struct Args {
     /// Write performance.md and performance.svg in this directory, whatever was run
     #[arg(long)]
     docs: Option<PathBuf>,
-    /// Measure nothing, and report an earlier run's tools/compare/target/last-run.json
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["rows", "contenders", "rounds", "size", "seconds", "dir"])]
-    load: Option<PathBuf>,
+    /// Measure nothing, and report every round of these earlier runs
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["rows", "contenders", "rounds", "size", "seconds", "dir"])]
+    load: Vec<PathBuf>,
     /// Run one trial in this process
     #[arg(long, hide = true)]
     trial: Option<String>,
@@ -65,10 +66,16 @@ fn main() -> Result<()> {
         println!("{}", serde_json::to_string(&stores::run(&serde_json::from_str(trial)?)?)?);
         return Ok(());
     }
-    let (results, is_full) = match &args.load {
-        Some(path) => (load(path).with_context(|| format!("cannot load {path:?}"))?, false),
-        None => measure(&args)?,
+    let results = match &args.load[..] {
+        [] => measure(&args)?,
+        [first, others @ ..] => {
+            others.iter().try_fold(load(first)?, |all, it| all.pool(load(it)?))?
+        }
     };
+    let is_full = results.is_whole
+        && results.runs >= FULL_RUNS
+        && results.scale.set_bytes >= FULL.set_bytes
+        && results.scale.time_box >= FULL.time_box;
     print!("{}", report::markdown(&results));
     if let Some(docs) = args.docs.or(is_full.then(|| Path::new(HERE).join("../../docs"))) {
         report::write(&results, &docs).with_context(|| format!("cannot write in {docs:?}"))?;
@@ -78,8 +85,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Also says whether the run was thorough enough for the manual.
-fn measure(args: &Args) -> Result<(Results, bool)> {
+fn measure(args: &Args) -> Result<Results> {
     ensure!(args.rounds > 0, "--rounds must be at least 1");
     ensure!((0.05..=600.0).contains(&args.seconds), "--seconds must be from 0.05 to 600");
     let (rows, contenders) = (plan::choose(&args.rows)?, plan::choose(&args.contenders)?);
@@ -90,21 +96,22 @@ fn measure(args: &Args) -> Result<(Results, bool)> {
         time_box: Duration::from_secs_f64(args.seconds),
     };
     let target = Path::new(HERE).join("target");
-    fs::create_dir_all(&target)?;
+    fs::create_dir_all(target.join("runs"))?;
     host::confine()?;
     let dir = args.dir.as_ref().unwrap_or(&target);
-    let results = rounds::run(&rows, &contenders, args.rounds, scale, dir)?;
-    fs::write(target.join("last-run.json"), serde_json::to_vec(&results)?)?;
-    let is_full = args.rows.is_empty()
-        && args.contenders.is_empty()
-        && args.rounds >= FULL_ROUNDS
-        && scale.set_bytes >= FULL.set_bytes
-        && scale.time_box >= FULL.time_box;
-    Ok((results, is_full))
+    // The order of the contenders also reverses from one run to the next.
+    let first = fs::read_dir(target.join("runs"))?.count() * args.rounds;
+    let mut results = rounds::run(&rows, &contenders, first..first + args.rounds, scale, dir)?;
+    results.is_whole = args.rows.is_empty() && args.contenders.is_empty();
+    let path = target.join(format!("runs/{}.json", UNIX_EPOCH.elapsed()?.as_secs()));
+    fs::write(&path, serde_json::to_vec(&results)?)?;
+    eprintln!("saved the figures in {path:?}");
+    Ok(results)
 }
 
 fn load(path: &Path) -> Result<Results> {
-    Ok(serde_json::from_slice(&fs::read(path)?)?)
+    let parse = || anyhow::Ok(serde_json::from_slice(&fs::read(path)?)?);
+    parse().with_context(|| format!("cannot load {path:?}"))
 }
 
 fn parse_size(text: &str) -> Result<usize> {

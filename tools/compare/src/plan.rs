@@ -12,6 +12,8 @@ pub const MIB: usize = 1 << 20;
 /// blockyard's shards, fio's jobs, and the CPUs that every contender is confined to.
 pub const CORES: usize = 2;
 pub const IN_FLIGHT: usize = 64;
+/// Puts go on past the set until their time is up, but to no more than this many sets in all.
+pub const MOST_SETS: usize = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub enum Row {
@@ -28,12 +30,16 @@ pub enum Row {
     Put64k,
     #[value(name = "put-1m")]
     Put1m,
+    PutOne,
     Durable,
     #[value(name = "hit-1")]
     Hit1,
     #[value(name = "hit-2")]
     Hit2,
+    Miss,
+    MemoryPut,
     Mixed,
+    Bulk,
     Shards,
 }
 
@@ -43,17 +49,15 @@ pub enum Contender {
     ShardLocal,
     Blocking,
     Buffered,
-    Polling,
     OneShard,
     #[value(name = "fio-1")]
     Fio1,
-    #[value(name = "fio-16")]
-    Fio16,
+
     #[value(name = "fio-64")]
     Fio64,
     #[value(name = "fio-128")]
     Fio128,
-    FioSameSize,
+    FioVerify,
     FoyerUring,
     FoyerPsync,
     FoyerMemory,
@@ -68,9 +72,11 @@ pub enum Contender {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Workload {
     PutThenGet { block_bytes: usize, put: Row, get: Row },
+    LonePuts,
     Durable,
     Hits,
     Mixed,
+    Bulk,
     Shards,
 }
 
@@ -84,7 +90,7 @@ pub struct Trial {
     pub dir: PathBuf,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Scale {
     pub set_bytes: usize,
     pub time_box: Duration,
@@ -107,7 +113,11 @@ impl Row {
             Self::Put4k => "Put until flushed, 4 KiB",
             Self::Put64k => "Put until flushed, 64 KiB",
             Self::Put1m => "Put until flushed, 1 MiB",
+            Self::PutOne => "One caller's puts, 4 KiB",
             Self::Durable => "Durable put, 4 KiB",
+            Self::Miss => "Miss",
+            Self::MemoryPut => "Memory put, 1 KiB",
+            Self::Bulk => "Gets during bulk calls",
             Self::Hit1 => "Memory hit, one thread",
             Self::Hit2 => "Memory hit, two threads",
             Self::Mixed => "70% get, 30% put",
@@ -118,19 +128,20 @@ impl Row {
     /// The first is the one that the others are compared with.
     pub fn contenders(self) -> Vec<Contender> {
         use Contender::*;
-        let ours = [Blockyard, ShardLocal, Blocking];
+        let (fio, peers) = (Contender::FIO_DEPTHS, Contender::DISK_PEERS);
         match self {
-            Self::Get4k | Self::Get64k | Self::Get1m | Self::Put1m => {
-                [&ours, Contender::FIO_DEPTHS, Contender::DISK_PEERS].concat()
-            }
-            Self::Put4k | Self::Put64k => {
-                [&ours, Contender::FIO_DEPTHS, &[FioSameSize], Contender::DISK_PEERS].concat()
-            }
-            Self::GetOne => [&ours[..], &[Polling, Fio1], Contender::DISK_PEERS].concat(),
+            Self::Get4k => [&[Blockyard, Blocking], fio, peers].concat(),
+            Self::Get64k | Self::Get1m => [&[Blockyard], fio, &[FioVerify], peers].concat(),
+            Self::GetOne => [&[Blockyard, Blocking, Fio1], peers].concat(),
+            Self::Put4k => [&[Blockyard, ShardLocal], fio, peers].concat(),
+            Self::Put64k | Self::Put1m => [&[Blockyard], fio, peers].concat(),
+            Self::PutOne => [&[Blockyard, ShardLocal], peers].concat(),
             // foyer cannot sync.
-            Self::Durable => [&ours[..], &[Fio1, Fjall, Rocksdb, Files]].concat(),
-            Self::Hit1 | Self::Hit2 => vec![Blockyard, QuickCache, FoyerMemory, Moka],
-            Self::Mixed => [&ours[..], &[Buffered], Contender::DISK_PEERS].concat(),
+            Self::Durable => vec![Blockyard, Fio1, Fjall, Rocksdb, Files],
+            Self::Hit1 | Self::Hit2 | Self::Miss => vec![Blockyard, QuickCache, FoyerMemory, Moka],
+            Self::MemoryPut => vec![Blockyard, ShardLocal, QuickCache, FoyerMemory, Moka],
+            Self::Mixed => [&[Blockyard, Buffered], peers].concat(),
+            Self::Bulk => vec![Blockyard],
             Self::Shards => vec![ShardLocal, OneShard],
         }
     }
@@ -142,7 +153,9 @@ impl Row {
             Self::Get64k | Self::Put64k => pair(64 * KIB, Self::Put64k, Self::Get64k),
             Self::Get1m | Self::Put1m => pair(MIB, Self::Put1m, Self::Get1m),
             Self::Durable => Workload::Durable,
-            Self::Hit1 | Self::Hit2 => Workload::Hits,
+            Self::PutOne => Workload::LonePuts,
+            Self::Hit1 | Self::Hit2 | Self::Miss | Self::MemoryPut => Workload::Hits,
+            Self::Bulk => Workload::Bulk,
             Self::Mixed => Workload::Mixed,
             Self::Shards => Workload::Shards,
         }
@@ -150,7 +163,7 @@ impl Row {
 }
 
 impl Contender {
-    pub const FIO_DEPTHS: &[Self] = &[Self::Fio16, Self::Fio64, Self::Fio128];
+    pub const FIO_DEPTHS: &[Self] = &[Self::Fio64, Self::Fio128];
     pub const DISK_PEERS: &[Self] =
         &[Self::FoyerUring, Self::FoyerPsync, Self::Fjall, Self::Rocksdb, Self::Files];
 
@@ -160,13 +173,13 @@ impl Contender {
             Self::ShardLocal => "blockyard (shard-local)",
             Self::Blocking => "blockyard (blocking I/O)",
             Self::Buffered => "blockyard (page cache)",
-            Self::Polling => "blockyard (`busy_poll` of 200 µs)",
+
             Self::OneShard => "one shard",
             Self::Fio1 => "fio (depth 1)",
-            Self::Fio16 => "fio (depth 16)",
+
             Self::Fio64 => "fio (depth 64)",
             Self::Fio128 => "fio (depth 128)",
-            Self::FioSameSize => "fio (writes of this size)",
+            Self::FioVerify => "fio (`verify=crc32c`)",
             Self::FoyerUring => "foyer (io_uring)",
             Self::FoyerPsync => "foyer (psync)",
             Self::FoyerMemory => "foyer",
@@ -182,8 +195,8 @@ impl Contender {
     pub fn fio_depth(self) -> Option<usize> {
         match self {
             Self::Fio1 => Some(1),
-            Self::Fio16 => Some(16),
-            Self::Fio64 | Self::FioSameSize => Some(64),
+
+            Self::Fio64 | Self::FioVerify => Some(64),
             Self::Fio128 => Some(128),
             _ => None,
         }

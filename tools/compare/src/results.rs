@@ -1,5 +1,6 @@
 //! The figures of a run, and the medians and ratios drawn from them.
 
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::plan::{Contender, Row, Scale};
@@ -8,10 +9,11 @@ use crate::plan::{Contender, Row, Scale};
 pub enum Metric {
     Rate,
     Bandwidth,
+    HitRate,
     Latency,
-    RoundTrip,
-    LatencyLessRoundTrip,
     P99,
+    Worst,
+    QuietWorst,
     Cpu,
     ReadBack,
     Resident,
@@ -23,8 +25,9 @@ impl Metric {
         match self {
             Self::Rate | Self::Bandwidth => "throughput",
             Self::Latency => "median latency",
-            Self::RoundTrip => "round trip",
-            Self::LatencyLessRoundTrip => "latency less a round trip",
+            Self::HitRate => "memory hits",
+            Self::Worst => "worst get",
+            Self::QuietWorst => "worst get with no bulk call",
             Self::P99 => "get p99",
             Self::Cpu => "CPU per byte",
             Self::ReadBack => "read back",
@@ -35,9 +38,9 @@ impl Metric {
 
     pub fn unit(self) -> &'static str {
         match self {
-            Self::Rate => "op/s",
+            Self::Rate | Self::HitRate => "op/s",
             Self::Bandwidth => "MiB/s",
-            Self::Latency | Self::RoundTrip | Self::LatencyLessRoundTrip | Self::P99 => "µs",
+            Self::Latency | Self::Worst | Self::QuietWorst | Self::P99 => "µs",
             Self::Cpu => "s/GiB",
             Self::ReadBack => "%",
             Self::Resident => "MiB",
@@ -63,7 +66,13 @@ pub struct Sample {
 pub struct Results {
     pub host: String,
     pub scale: Scale,
+    /// How many runs have been pooled, and their rounds in all.
+    pub runs: usize,
     pub rounds: usize,
+    /// Every run had every row and contender.
+    pub is_whole: bool,
+    /// The share of the CPUs' time that a hypervisor took in each run.
+    pub stolen_percents: Vec<f64>,
     pub samples: Vec<Sample>,
     pub failures: Vec<String>,
 }
@@ -89,6 +98,18 @@ impl Spread {
 pub type Series = (Contender, Metric);
 
 impl Results {
+    /// Adds every round of another run.
+    pub fn pool(mut self, other: Self) -> Result<Self> {
+        ensure!(self.scale == other.scale, "the runs differ in size or time");
+        let samples = other.samples.into_iter();
+        self.samples.extend(samples.map(|it| Sample { round: self.rounds + it.round, ..it }));
+        self.failures.extend(other.failures);
+        self.stolen_percents.extend(other.stolen_percents);
+        (self.runs, self.rounds) = (self.runs + other.runs, self.rounds + other.rounds);
+        self.is_whole &= other.is_whole;
+        Ok(self)
+    }
+
     pub fn spread(&self, row: Row, series: Series) -> Option<Spread> {
         Spread::of((0..self.rounds).filter_map(|round| self.value(round, row, series)))
     }

@@ -2,6 +2,7 @@
 //!
 //! A process per trial makes its CPU time and memory one contender's, and leaves no thread running.
 
+use std::ops::Range;
 use std::path::Path;
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -26,16 +27,25 @@ const MALLOC: &str = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=0x4000000:\
 pub async fn run(
     rows: &[Row],
     contenders: &[Contender],
-    rounds: usize,
+    rounds: Range<usize>,
     scale: Scale,
     parent: &Path,
 ) -> Result<Results> {
     let mut interrupts = Interrupts::catch()?;
     let host = host::describe(parent);
-    let mut results = Results { host, scale, rounds, samples: Vec::new(), failures: Vec::new() };
+    let mut results = Results {
+        host,
+        scale,
+        runs: 1,
+        rounds: rounds.len(),
+        is_whole: false,
+        stolen_percents: Vec::new(),
+        samples: Vec::new(),
+        failures: Vec::new(),
+    };
     let (stolen_before, all_before) = host::stolen_and_all_ticks()?;
-    for round in 0..rounds {
-        for (workload, contender, rows) in plan::round(round, rows, contenders) {
+    for (round, number) in rounds.enumerate() {
+        for (workload, contender, rows) in plan::round(number, rows, contenders) {
             let started = Instant::now();
             let scratch = tempfile::Builder::new().prefix("compare-").tempdir_in(parent);
             let scratch = scratch.context("cannot make a scratch directory")?;
@@ -75,7 +85,7 @@ pub async fn run(
     }
     let (stolen, all) = host::stolen_and_all_ticks()?;
     let percent = 100.0 * (stolen - stolen_before) as f64 / (all - all_before).max(1) as f64;
-    results.host += &format!(" The hypervisor took {percent:.1}% of the CPUs' time.");
+    results.stolen_percents.push(percent);
     Ok(results)
 }
 

@@ -1,7 +1,7 @@
 //! The chart: a bar for each headline ratio, on a logarithmic axis where right is better.
 
 use super::targets::Outcome;
-use crate::plan::{Contender, Row};
+use crate::plan::Contender;
 use crate::results::Metric;
 
 const WIDTH: f64 = 920.0;
@@ -41,10 +41,15 @@ impl<'a> Bar<'a> {
 
     fn label(&self) -> String {
         let rival = self.outcome.rival;
-        let name = if rival.fio_depth().is_some() { "fio" } else { rival.title() };
+        let name = match rival {
+            Contender::FioVerify => "fio with checksums",
+            Contender::ShardLocal => "shard-local",
+            _ if rival.fio_depth().is_some() => "fio",
+            _ => self.outcome.rival_title(),
+        };
         match self.outcome.target.metric {
             Metric::Cpu => format!("CPU economy, vs {name}"),
-            Metric::Latency => format!("shard-local, vs {name}"),
+
             _ if self.outcome.target.ours == Contender::Buffered => {
                 format!("page cache, vs {name}")
             }
@@ -55,9 +60,7 @@ impl<'a> Bar<'a> {
 
 fn is_headline(outcome: &&Outcome) -> bool {
     let target = outcome.target;
-    !matches!(target.metric, Metric::P99 | Metric::LatencyLessRoundTrip)
-        && target.ours != Contender::Blocking
-        && (target.row, target.rivals) != (Row::Put4k, &[Contender::Files])
+    target.metric != Metric::P99 && target.ours != Contender::Blocking
 }
 
 pub fn svg(outcomes: &[Outcome]) -> String {

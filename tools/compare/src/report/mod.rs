@@ -39,12 +39,12 @@ pub fn write(results: &Results, docs: &Path) -> Result<()> {
 fn method(results: &Results) -> String {
     format!(
         include_str!("method.md"),
+        runs = results.runs,
         rounds = results.rounds,
         set = results.scale.set_bytes / MIB,
         half_set = results.scale.set_bytes / 2 / MIB,
         memory = results.scale.memory_bytes() / MIB,
         seconds = results.scale.time_box.as_secs_f64(),
-        mixed_seconds = (3 * results.scale.time_box).as_secs_f64(),
     )
 }
 

@@ -10,7 +10,10 @@ use crate::plan::Row;
 use crate::results::{Metric, Results, Spread};
 
 pub fn markdown(results: &Results) -> String {
-    let mut text = format!("{}\n\n", results.host);
+    let stolen =
+        Vec::from_iter(results.stolen_percents.iter().map(|it| format!("{it:.1}%"))).join(", ");
+    let mut text =
+        format!("{} Of each run's CPU time, the hypervisor took {stolen}.\n\n", results.host);
     for failure in &results.failures {
         text += &format!("**Failed, and left out:** {failure}\n\n");
     }
@@ -34,7 +37,7 @@ fn verdict(outcome: &Outcome) -> Vec<String> {
         target.row.title().into(),
         target.metric.title().into(),
         target.ours.title().into(),
-        outcome.rival.title().into(),
+        outcome.rival_title().into(),
         ratio(outcome.ratio),
         format!("{} {}", if target.metric.higher_is_better() { '≥' } else { '≤' }, target.bound),
         match outcome.doubt {

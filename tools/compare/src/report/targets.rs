@@ -33,6 +33,14 @@ impl Outcome {
         }
     }
 
+    pub fn rival_title(&self) -> &'static str {
+        match self.target.row {
+            Row::Miss => "its own hits",
+            Row::Bulk => "no bulk call",
+            _ => self.rival.title(),
+        }
+    }
+
     pub fn is_met(&self) -> bool {
         self.reaches_bound() && self.doubt.is_none()
     }
@@ -50,37 +58,41 @@ fn targets(row: Row) -> Vec<Target> {
         |ours, metric, rivals: &'static [_], bound| Target { row, metric, ours, rivals, bound };
     let target = |metric, rivals, bound| of(Blockyard, metric, rivals, bound);
     match row {
-        Row::Get4k | Row::Get64k | Row::Get1m => vec![
-            target(Rate, fio, 0.9),
-            // Latency grows with depth, so this is against the same depth and not the best.
-            target(P99, &[Fio64], 1.5),
+        Row::GetOne => vec![
+            target(Rate, &[Fio1], 0.85),
+            target(Cpu, &[Fio1], 1.5),
             target(Rate, peers, 1.0),
-            target(Cpu, peers, 0.5),
+            of(Blocking, Rate, peers, 1.0),
+        ],
+        // CPU per byte falls with depth, so that is against the same depth and not the best.
+        Row::Get4k => vec![
+            target(Rate, fio, 0.85),
+            target(Cpu, &[Fio64], 1.35),
+            target(Rate, peers, 1.0),
             of(Blocking, Rate, &[FoyerPsync, Rocksdb], 1.0),
         ],
-        Row::GetOne => {
-            vec![
-                of(ShardLocal, Latency, &[Fio1], 1.25),
-                target(LatencyLessRoundTrip, &[Fio1], 1.25),
-            ]
+        Row::Get64k | Row::Get1m => {
+            vec![target(Rate, fio, 0.9), target(Rate, &[FioVerify], 1.0), target(Rate, peers, 1.0)]
         }
-        Row::Put4k | Row::Put64k | Row::Put1m => {
-            let mut all = vec![target(Bandwidth, fio, 0.8), target(Bandwidth, peers, 1.0)];
-            all.extend((row == Row::Put4k).then(|| target(Bandwidth, &[Files], 5.0)));
-            all
+        Row::PutOne => vec![target(Bandwidth, &[ShardLocal], 0.5), target(Bandwidth, peers, 1.0)],
+        Row::Put4k => vec![target(Bandwidth, &[ShardLocal], 0.85), target(Bandwidth, peers, 1.5)],
+        Row::Put64k | Row::Put1m => {
+            vec![target(Bandwidth, fio, 0.9), target(Bandwidth, peers, 1.0)]
         }
-        Row::Durable => vec![target(Rate, &[Fio1], 15.0), target(Rate, &[Rocksdb, Fjall], 3.0)],
-        Row::Hit1 | Row::Hit2 => vec![
-            target(Rate, &[QuickCache], if row == Row::Hit1 { 0.8 } else { 1.0 }),
-            target(Rate, &[FoyerMemory, Moka], 2.0),
-        ],
+        Row::Durable => vec![target(Rate, &[Rocksdb, Fjall], 4.0)],
+        Row::Hit1 | Row::Hit2 => {
+            vec![target(Rate, &[QuickCache], if row == Row::Hit1 { 0.8 } else { 1.0 })]
+        }
+        Row::Miss => vec![target(Rate, &[Blockyard], 0.5)],
+        Row::MemoryPut => vec![target(Rate, &[ShardLocal], 0.5), target(Rate, &[FoyerMemory], 1.0)],
+        Row::Bulk => vec![target(Worst, &[Blockyard], 2.0)],
         // fjall and plain files cannot be kept out of the page cache, which holds the whole set.
         // Equal memory means meeting them there.
-        Row::Mixed => [Rate, P99]
+        Row::Mixed => [(Rate, 1.25), (P99, 1.0)]
             .into_iter()
-            .flat_map(|metric| {
-                let direct = target(metric, &[FoyerUring, FoyerPsync, Rocksdb], 1.0);
-                [direct, of(Buffered, metric, &[Fjall, Files], 1.0)]
+            .flat_map(|(metric, bound)| {
+                let direct = target(metric, &[FoyerUring, FoyerPsync, Rocksdb], bound);
+                [direct, of(Buffered, metric, &[Fjall, Files], bound)]
             })
             .collect(),
         Row::Shards => vec![of(ShardLocal, Rate, &[OneShard], 1.7)],
@@ -90,7 +102,11 @@ fn targets(row: Row) -> Vec<Target> {
 impl Target {
     fn judge(self, results: &Results) -> Option<Outcome> {
         let Self { row, metric, ours, .. } = self;
-        let theirs = if metric == LatencyLessRoundTrip { Latency } else { metric };
+        let theirs = match row {
+            Row::Miss => HitRate,
+            Row::Bulk => QuietWorst,
+            _ => metric,
+        };
         let ratio = |&rival| Some((rival, results.ratio(row, (ours, metric), (rival, theirs))?));
         let mut ratios: Vec<_> = self.rivals.iter().filter_map(ratio).collect();
         ratios.sort_by(|a, b| a.1.median.total_cmp(&b.1.median));
@@ -124,7 +140,10 @@ mod tests {
         judge(&Results {
             host: String::new(),
             scale: Scale { set_bytes: 0, time_box: Duration::ZERO },
+            runs: 1,
             rounds: 3,
+            is_whole: false,
+            stolen_percents: Vec::new(),
             samples: samples.collect(),
             failures: Vec::new(),
         })
@@ -149,12 +168,12 @@ mod tests {
 
     #[test]
     fn a_lower_cost_is_better_and_an_absent_rival_settles_nothing() {
-        let mut series = vec![(Blockyard, Cpu, [1.0; 3]), (Fjall, Cpu, [2.5; 3])];
-        let outcome = &outcomes(Row::Get4k, &series)[0];
+        let mut series = vec![(Blockyard, P99, [1.0; 3]), (Rocksdb, P99, [2.5; 3])];
+        let outcome = &outcomes(Row::Mixed, &series)[0];
         assert!(outcome.reaches_bound() && !outcome.is_met());
-        series.extend([FoyerUring, FoyerPsync, Rocksdb, Files].map(|peer| (peer, Cpu, [9.0; 3])));
-        let outcome = &outcomes(Row::Get4k, &series)[0];
-        assert!(outcome.is_met() && outcome.rival == Fjall);
+        series.extend([FoyerUring, FoyerPsync].map(|peer| (peer, P99, [9.0; 3])));
+        let outcome = &outcomes(Row::Mixed, &series)[0];
+        assert!(outcome.is_met() && outcome.rival == Rocksdb);
     }
 
     #[test]

@@ -1,7 +1,5 @@
 //! blockyard through its public API, with its defaults but for what a variant names.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use blockyard::{Config, Engine, IoMode, StorageLevel, SyncMode};
 use bytes::Bytes;
@@ -24,7 +22,6 @@ impl Blockyard {
             .shards(if variant == Contender::OneShard { 1 } else { CORES })
             // Not `Auto`: a silent fallback would be reported as io_uring's figure.
             .io(if variant == Contender::Blocking { IoMode::Blocking } else { IoMode::Uring })
-            .busy_poll(Duration::from_micros(if variant == Contender::Polling { 200 } else { 0 }))
             .direct_io(variant != Contender::Buffered);
         let (config, level) = match setup.role {
             Role::Disk => (config.persistent(SyncMode::OnFlush), StorageLevel::DiskOnly),

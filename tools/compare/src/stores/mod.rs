@@ -8,6 +8,7 @@ mod foyer;
 mod rocksdb;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use bytes::{Buf, Bytes};
@@ -102,7 +103,7 @@ pub async fn run(trial: &Trial) -> Result<Vec<Figure>> {
     use Contender::*;
     let (contender, setup) = (trial.contender, workloads::setup(trial));
     match contender {
-        Blockyard | ShardLocal | Blocking | Buffered | Polling | OneShard => {
+        Blockyard | ShardLocal | Blocking | Buffered | OneShard => {
             measure(trial, blockyard::Blockyard::open(setup, contender).await?).await
         }
         FoyerUring | FoyerPsync => {
@@ -111,9 +112,9 @@ pub async fn run(trial: &Trial) -> Result<Vec<Figure>> {
         Fjall => measure(trial, fjall::Fjall::open(setup)?).await,
         Rocksdb => measure(trial, rocksdb::Rocksdb::open(setup)?).await,
         Files => measure(trial, files::Files::open(setup)?).await,
-        FoyerMemory => hits(trial, &caches::foyer(setup)).await,
-        QuickCache => hits(trial, &caches::quick_cache(setup)).await,
-        Moka => hits(trial, &caches::moka(setup)).await,
-        Fio1 | Fio16 | Fio64 | Fio128 | FioSameSize => bail!("fio is a program of its own"),
+        FoyerMemory => hits(trial, &Arc::new(caches::foyer(setup))).await,
+        QuickCache => hits(trial, &Arc::new(caches::quick_cache(setup))).await,
+        Moka => hits(trial, &Arc::new(caches::moka(setup))).await,
+        Fio1 | Fio64 | Fio128 | FioVerify => bail!("fio is a program of its own"),
     }
 }

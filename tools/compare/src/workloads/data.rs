@@ -1,5 +1,7 @@
 //! The keys and values that every store is given, and the check of what it gives back.
 
+use std::ops::Range;
+
 use bytes::{Buf, Bytes};
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
@@ -40,10 +42,14 @@ impl Data {
 
     /// Every key's number, in an order that depends only on `seed`.
     pub fn shuffled(&self, seed: u64) -> Vec<usize> {
-        let mut numbers: Vec<_> = (0..self.keys.len()).collect();
-        numbers.shuffle(&mut random(seed));
-        numbers
+        shuffled(0..self.keys.len(), seed)
     }
+}
+
+pub fn shuffled(numbers: Range<usize>, seed: u64) -> Vec<usize> {
+    let mut numbers = Vec::from_iter(numbers);
+    numbers.shuffle(&mut random(seed));
+    numbers
 }
 
 pub fn random(seed: u64) -> SmallRng {

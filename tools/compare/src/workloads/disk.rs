@@ -4,18 +4,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use blockyard::Engine;
 
-use super::data::Data;
+use super::data::{Data, shuffled};
 use super::driver::{Op, Tally, Until, play};
 use crate::host;
-use crate::plan::{CORES, Contender, IN_FLIGHT, KIB, MIB, Row, Trial};
+use crate::plan::{CORES, Contender, IN_FLIGHT, KIB, MIB, MOST_SETS, Row, Trial};
 use crate::results::{Figure, Metric};
 use crate::stores::{Callers, Store};
 
 /// The least share of a cold read's bytes that must come from the device. fjall's cache, an eighth
 /// of the set, cannot be emptied or bypassed.
 const COLD_SHARE: f64 = 0.8;
+const READ_BACK_KEYS: usize = 1000;
 
 pub async fn put_then_get<S: Store>(
     trial: &Trial,
@@ -24,38 +24,57 @@ pub async fn put_then_get<S: Store>(
     put: Row,
     get: Row,
 ) -> Result<Vec<Figure>> {
-    let (data, time_box) =
-        (Data::new(trial.scale.set_bytes / block_bytes, block_bytes), trial.scale.time_box);
-    let puts = fill(store, data, data.shuffled(1)).await?;
-    let flush = Instant::now();
-    store.flush().await?;
-    let put_time = puts.elapsed + flush.elapsed();
-    store.settle()?;
-    host::sync_filesystem(&trial.dir)?;
-
-    // The puts need a sample read back even if the gets are not wanted.
-    let time = if trial.rows.contains(&get) { time_box } else { time_box / 4 };
-    let gets = cold_gets(trial, store, data, data.shuffled(2), IN_FLIGHT, time).await?;
-    let stored_mib = (trial.scale.set_bytes / MIB) as f64 * gets.read_back();
-    let read_gib = (gets.hits.len() * block_bytes as u64) as f64 / f64::from(1 << 30);
-    let mut figures = vec![
-        (put, Metric::Bandwidth, stored_mib / put_time.as_secs_f64()),
-        (put, Metric::ReadBack, 100.0 * gets.read_back()),
-        (get, Metric::Rate, gets.rate()),
-        (get, Metric::P99, gets.get_micros(0.99)),
-        (get, Metric::Cpu, gets.cpu.as_secs_f64() / read_gib),
-    ];
-    if trial.rows.contains(&Row::GetOne) {
-        let gets = cold_gets(trial, store, data, data.shuffled(3), 1, time_box / 2).await?;
-        let latency = gets.get_micros(0.5);
-        figures.push((Row::GetOne, Metric::Latency, latency));
-        if let (Contender::Blockyard, Some(engine)) = (trial.contender, store.engine()) {
-            let round_trip = tokio::spawn(round_trip_micros(engine.clone())).await??;
-            figures.push((Row::GetOne, Metric::RoundTrip, round_trip));
-            figures.push((Row::GetOne, Metric::LatencyLessRoundTrip, latency - round_trip));
+    let (count, time_box) = (trial.scale.set_bytes / block_bytes, trial.scale.time_box);
+    let data = Data::new(MOST_SETS * count, block_bytes);
+    let mut figures = timed_puts(trial, store, data, put, put_callers(store)).await?;
+    for (row, callers, seed) in [(get, IN_FLIGHT, 2), (Row::GetOne, 1, 3)] {
+        if trial.rows.contains(&row) {
+            let gets =
+                cold_gets(trial, store, data, shuffled(0..count, seed), callers, time_box).await?;
+            let read_gib = (gets.hits.len() * block_bytes as u64) as f64 / f64::from(1 << 30);
+            figures.extend([
+                (row, Metric::Rate, gets.rate()),
+                (row, Metric::Latency, gets.get_micros(0.5)),
+                (row, Metric::P99, gets.get_micros(0.99)),
+                (row, Metric::Cpu, gets.cpu.as_secs_f64() / read_gib),
+            ]);
         }
     }
     Ok(figures)
+}
+
+pub async fn lone_puts<S: Store>(trial: &Trial, store: &Arc<S>) -> Result<Vec<Figure>> {
+    let data = Data::new(MOST_SETS * trial.scale.set_bytes / (4 * KIB), 4 * KIB);
+    let callers = if trial.contender == Contender::ShardLocal { IN_FLIGHT } else { 1 };
+    timed_puts(trial, store, data, Row::PutOne, callers).await
+}
+
+/// Puts the set, and more until the time is up if `row` is wanted. It then flushes, and reads a sample back.
+async fn timed_puts<S: Store>(
+    trial: &Trial,
+    store: &Arc<S>,
+    data: &'static Data,
+    row: Row,
+    callers: usize,
+) -> Result<Vec<Figure>> {
+    let (count, all) = (data.keys.len() / MOST_SETS, data.keys.len());
+    let more = shuffled(count..if trial.rows.contains(&row) { all } else { count }, 1);
+    let until = Until::ShareAnd(count as f64 / (count + more.len()) as f64, trial.scale.time_box);
+    let script = shuffled(0..count, 1).into_iter().chain(more).map(Op::Put);
+    let (puts, done) = play(store, data, script, callers, until).await?;
+    let flush = Instant::now();
+    store.flush().await?;
+    let seconds = (puts.elapsed + flush.elapsed()).as_secs_f64();
+    store.settle()?;
+    host::sync_filesystem(&trial.dir)?;
+    let sample =
+        done.iter().step_by(done.len().div_ceil(READ_BACK_KEYS)).map(|op| Op::Get(op.number()));
+    let read_back = play(store, data, sample, IN_FLIGHT, Until::ScriptEnds).await?.0.read_back();
+    let stored_mib = (done.len() * data.value_bytes) as f64 / MIB as f64 * read_back;
+    Ok(vec![
+        (row, Metric::Bandwidth, stored_mib / seconds),
+        (row, Metric::ReadBack, 100.0 * read_back),
+    ])
 }
 
 pub async fn durable_puts<S: Store>(trial: &Trial, store: &Arc<S>) -> Result<Vec<Figure>> {
@@ -77,9 +96,14 @@ pub async fn fill<S: Store>(
     data: &'static Data,
     numbers: Vec<usize>,
 ) -> Result<Tally> {
-    // Such a put only copies, so more threads than cores would just fight over the store's lock.
-    let callers = if matches!(store.callers(), Callers::Threads) { CORES } else { IN_FLIGHT };
-    Ok(play(store, data, numbers.into_iter().map(Op::Put), callers, Until::ScriptEnds).await?.0)
+    Ok(play(store, data, numbers.into_iter().map(Op::Put), put_callers(store), Until::ScriptEnds)
+        .await?
+        .0)
+}
+
+/// A put that does not wait only copies, so more threads than cores would just fight over the store's lock.
+fn put_callers<S: Store>(store: &Arc<S>) -> usize {
+    if matches!(store.callers(), Callers::Threads) { CORES } else { IN_FLIGHT }
 }
 
 /// Reads `order` over and over for `time`, and fails unless the bytes came from the device.
@@ -93,7 +117,7 @@ async fn cold_gets<S: Store>(
 ) -> Result<Tally> {
     let (mut total, read_before) = (Tally::new(), host::device_bytes_read()?);
     // A last pass much shorter than this would be mostly its callers starting and stopping.
-    while total.elapsed < time * 3 / 4 {
+    while total.elapsed < time * 15 / 16 {
         let mut until = Until::Elapsed(time);
         if store.uses_page_cache() {
             host::drop_page_cache(&trial.dir)?;
@@ -106,16 +130,4 @@ async fn cold_gets<S: Store>(
     let share = from_device / (total.hits.len() * data.value_bytes as u64) as f64;
     ensure!(share >= COLD_SHARE, "only {:.0}% of a cold read came from a device", share * 100.0);
     Ok(total)
-}
-
-/// The median time for a task to ask an idle shard something that needs no device.
-async fn round_trip_micros(engine: Engine) -> Result<f64> {
-    let mut times = Vec::new();
-    for number in 0..2000 {
-        let (id, asked) = (format!("absent_{number}"), Instant::now());
-        engine.status(id).await?;
-        times.push(asked.elapsed());
-    }
-    times.sort();
-    Ok(times[times.len() / 2].as_secs_f64() * 1e6)
 }

@@ -30,6 +30,8 @@ impl Op {
 pub enum Until {
     ScriptEnds,
     ScriptEndsOr(Duration),
+    /// This share of the script is done, and then it ends or the time is up.
+    ShareAnd(f64, Duration),
     /// The script repeats as needed.
     Elapsed(Duration),
 }
@@ -75,7 +77,7 @@ impl Tally {
 
 /// Operations that several callers take in turn. It is aligned so that shards share no cache line.
 #[repr(align(128))]
-struct Lane {
+struct Script {
     ops: Vec<Op>,
     next: AtomicUsize,
 }
@@ -84,7 +86,7 @@ struct Play<S> {
     store: Arc<S>,
     data: &'static Data,
     /// One for each shard if callers are shard-local, and otherwise one in all.
-    lanes: Vec<Lane>,
+    scripts: Vec<Script>,
     until: Until,
     /// The clock and the CPU time when the first caller began.
     start: OnceLock<(Instant, Duration)>,
@@ -99,15 +101,19 @@ pub async fn play<S: Store>(
     until: Until,
 ) -> Result<(Tally, Vec<Op>)> {
     let place = store.callers();
-    let mut lanes = vec![Vec::new()];
+    let mut scripts = vec![Vec::new()];
     if let Callers::Shards(engine) = &place {
-        lanes.resize(engine.shards(), Vec::new());
-        script.into_iter().for_each(|op| lanes[engine.shard_of(&data.keys[op.number()])].push(op));
+        scripts.resize(engine.shards(), Vec::new());
+        script
+            .into_iter()
+            .for_each(|op| scripts[engine.shard_of(&data.keys[op.number()])].push(op));
     } else {
-        lanes[0].extend(script);
+        scripts[0].extend(script);
     }
-    let lanes = lanes.into_iter().map(|ops| Lane { ops, next: AtomicUsize::new(0) }).collect();
-    let play = Arc::new(Play { store: store.clone(), data, lanes, until, start: OnceLock::new() });
+    let scripts =
+        scripts.into_iter().map(|ops| Script { ops, next: AtomicUsize::new(0) }).collect();
+    let play =
+        Arc::new(Play { store: store.clone(), data, scripts, until, start: OnceLock::new() });
 
     let mut total = Tally::new();
     for tally in play.run_callers(place, callers).await? {
@@ -115,15 +121,16 @@ pub async fn play<S: Store>(
     }
     let (started, cpu) = *play.start.get().expect("a caller has run");
     (total.elapsed, total.cpu) = (started.elapsed(), host::cpu_time() - cpu);
-    let done = play.lanes.iter().flat_map(|it| it.ops.iter().take(it.next.load(Ordering::Relaxed)));
+    let done =
+        play.scripts.iter().flat_map(|it| it.ops.iter().take(it.next.load(Ordering::Relaxed)));
     Ok((total, done.copied().collect()))
 }
 
 impl<S: Store> Play<S> {
     async fn run_callers(self: &Arc<Self>, place: Callers, count: usize) -> Result<Vec<Tally>> {
         let callers = (0..count).map(|caller| {
-            let lane = caller % self.lanes.len();
-            (lane, self.clone().call(lane))
+            let part = caller % self.scripts.len();
+            (part, self.clone().call(part))
         });
         match place {
             Callers::Tasks => {
@@ -146,7 +153,7 @@ impl<S: Store> Play<S> {
             Callers::Shards(engine) => {
                 // One task per shard starts the others: a caller that never has to wait would
                 // keep its shard from taking in more, and so hold up the next shard's start.
-                let mut groups = Vec::from_iter(self.lanes.iter().map(|_| Vec::new()));
+                let mut groups = Vec::from_iter(self.scripts.iter().map(|_| Vec::new()));
                 callers.for_each(|(shard, caller)| groups[shard].push(caller));
                 let mut tasks = Vec::new();
                 for (shard, group) in groups.into_iter().enumerate() {
@@ -162,16 +169,17 @@ impl<S: Store> Play<S> {
         }
     }
 
-    async fn call(self: Arc<Self>, lane: usize) -> Result<Tally> {
-        let (Lane { ops, next }, mut tally) = (&self.lanes[lane], Tally::new());
+    async fn call(self: Arc<Self>, part: usize) -> Result<Tally> {
+        let (Script { ops, next }, mut tally) = (&self.scripts[part], Tally::new());
         let started = self.start.get_or_init(|| (Instant::now(), host::cpu_time())).0;
-        let (limit, repeats) = match self.until {
-            Until::ScriptEnds => (Duration::MAX, false),
-            Until::ScriptEndsOr(limit) => (limit, false),
-            Until::Elapsed(limit) => (limit, !ops.is_empty()),
+        let (share, limit, repeats) = match self.until {
+            Until::ScriptEnds => (0.0, Duration::MAX, false),
+            Until::ScriptEndsOr(limit) => (0.0, limit, false),
+            Until::ShareAnd(share, limit) => (share, limit, false),
+            Until::Elapsed(limit) => (0.0, limit, !ops.is_empty()),
         };
-        let mut now = Instant::now();
-        while now - started < limit {
+        let (least, mut now) = ((share * ops.len() as f64).ceil() as usize, Instant::now());
+        while now - started < limit || next.load(Ordering::Relaxed) < least {
             let position = next.fetch_add(1, Ordering::Relaxed);
             let Some(&op) = ops.get(if repeats { position % ops.len() } else { position }) else {
                 break;

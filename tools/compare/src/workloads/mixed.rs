@@ -34,7 +34,7 @@ pub async fn while_compacting<S: Store>(trial: &Trial, store: &Arc<S>) -> Result
     let (by_rank, zipf) = (data.shuffled(3), Zipf::new(count as f64, ZIPF_EXPONENT)?);
     let script = script(|random| by_rank[random.sample(zipf) as usize - 1]);
     let before = store.compactions().await?;
-    let until = Until::Elapsed(3 * trial.scale.time_box);
+    let until = Until::Elapsed(trial.scale.time_box);
     let (tally, _) = play(store, data, script, IN_FLIGHT, until).await?;
     let mut figures = vec![
         (Row::Mixed, Metric::Rate, tally.rate()),

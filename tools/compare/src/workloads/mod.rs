@@ -1,5 +1,6 @@
 //! What each row does to a store, and the figures that it yields.
 
+mod bulk;
 mod data;
 mod disk;
 mod driver;
@@ -20,7 +21,7 @@ const ROOMY_MEMORY: usize = 512 * MIB;
 
 pub fn setup(trial: &Trial) -> Setup {
     let role = match trial.workload {
-        Workload::PutThenGet { .. } => Role::Disk,
+        Workload::PutThenGet { .. } | Workload::LonePuts | Workload::Bulk => Role::Disk,
         Workload::Durable => Role::Durable,
         Workload::Mixed => Role::Tiered,
         Workload::Hits | Workload::Shards => Role::Memory,
@@ -36,7 +37,9 @@ pub async fn measure(trial: &Trial, store: impl Store) -> Result<Vec<Figure>> {
             disk::put_then_get(trial, &store, block_bytes, put, get).await
         }
         Workload::Durable => disk::durable_puts(trial, &store).await,
-        Workload::Hits => hits(trial, &*store).await,
+        Workload::Hits => hits(trial, &store).await,
+        Workload::LonePuts => disk::lone_puts(trial, &store).await,
+        Workload::Bulk => bulk::gets_beside_scans(trial, &store).await,
         Workload::Mixed => mixed::while_compacting(trial, &store).await,
         Workload::Shards => mixed::in_memory(trial, &store).await,
     };
