@@ -3,7 +3,7 @@
 use std::fmt;
 use std::io::IoSlice;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use bytes::{Buf, Bytes};
@@ -41,8 +41,9 @@ pub struct Block {
 
 #[derive(Clone)]
 enum Source {
-    Memory(Arc<Entry>),
-    Disk(Arc<Loaded>),
+    Memory(Entry),
+    /// With the copy that promotion has made since, which this pins as it would a block from memory.
+    Disk(Arc<(Loaded, OnceLock<Entry>)>),
 }
 
 /// Where a block is, from [`Engine::status`](crate::Engine::status).
@@ -66,25 +67,36 @@ impl Source {
     fn piece(&self, index: usize) -> Option<&[u8]> {
         match self {
             Self::Memory(entry) => entry.piece(index),
-            Self::Disk(loaded) => loaded.pieces.get(index).map(|piece| &piece[..]),
+            Self::Disk(loaded) => loaded.0.pieces.get(index).map(|piece| &piece[..]),
         }
     }
 }
 
 impl Block {
     #[inline]
-    pub(crate) fn in_memory(entry: Arc<Entry>) -> Self {
+    pub(crate) fn in_memory(entry: Entry) -> Self {
         Self { remaining: entry.len(), source: Source::Memory(entry), piece: 0, offset: 0 }
     }
 
     pub(crate) fn from_disk(loaded: Loaded) -> Self {
         let remaining = loaded.pieces.iter().map(Bytes::len).sum();
-        Self { source: Source::Disk(Arc::new(loaded)), piece: 0, offset: 0, remaining }
+        Self {
+            source: Source::Disk(Arc::new((loaded, OnceLock::new()))),
+            piece: 0,
+            offset: 0,
+            remaining,
+        }
     }
 
     pub(crate) fn from_bytes(bytes: Bytes, metadata: &[u8], shape: &[u8]) -> Self {
         let pieces = Some(bytes).filter(|bytes| !bytes.is_empty()).into_iter().collect();
         Self::from_disk(Loaded { pieces, metadata: metadata.into(), shape: shape.into() })
+    }
+
+    pub(crate) fn pin_copy(&self, entry: Entry) {
+        if let Source::Disk(loaded) = &self.source {
+            loaded.1.get_or_init(|| entry);
+        }
     }
 
     /// Keeps only `range`, which lies within the block.
@@ -112,7 +124,7 @@ impl Block {
     pub fn metadata(&self) -> &[u8] {
         match &self.source {
             Source::Memory(entry) => entry.metadata(),
-            Source::Disk(loaded) => &loaded.metadata,
+            Source::Disk(loaded) => &loaded.0.metadata,
         }
     }
 
@@ -120,7 +132,7 @@ impl Block {
     pub(crate) fn shape(&self) -> &[u8] {
         match &self.source {
             Source::Memory(entry) => entry.shape(),
-            Source::Disk(loaded) => &loaded.shape,
+            Source::Disk(loaded) => &loaded.0.shape,
         }
     }
 
@@ -185,7 +197,9 @@ impl Buf for Block {
         self.advance(len);
         match &head.source {
             _ if len == 0 || head.chunk().len() < len => head.to_vec().into(),
-            Source::Disk(loaded) => loaded.pieces[head.piece].slice(head.offset..head.offset + len),
+            Source::Disk(loaded) => {
+                loaded.0.pieces[head.piece].slice(head.offset..head.offset + len)
+            }
             Source::Memory(_) => Bytes::from_owner(OnePiece(head)),
         }
     }

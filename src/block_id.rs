@@ -89,19 +89,15 @@ impl BlockId {
 
     /// The RDD that this block is a partition of.
     pub(crate) fn rdd(&self) -> Option<u32> {
-        match self.kind() {
-            BlockKind::Rdd { rdd, .. } => Some(rdd),
-            _ => None,
-        }
-    }
-
-    /// The bytes that the name takes outside this value.
-    pub(crate) fn heap_bytes(&self) -> usize {
-        if self.0.is_heap_allocated() { self.0.len() + 32 } else { 0 }
+        self.kind().rdd()
     }
 }
 
 impl<'a> BlockKind<'a> {
+    pub(crate) fn rdd(self) -> Option<u32> {
+        if let Self::Rdd { rdd, .. } = self { Some(rdd) } else { None }
+    }
+
     pub(crate) fn of(name: &'a str) -> Self {
         Self::parse(name).unwrap_or(Self::Plain)
     }

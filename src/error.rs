@@ -148,8 +148,12 @@ impl Error {
         self
     }
 
-    pub(crate) fn during(mut self, operation: &'static str, id: &BlockId) -> Self {
-        self.0.subject = Some((operation, id.clone()));
+    pub(crate) fn during(
+        mut self,
+        operation: &'static str,
+        id: &(impl AsRef<str> + ?Sized),
+    ) -> Self {
+        self.0.subject = BlockId::new(id).ok().map(|id| (operation, id));
         self
     }
 

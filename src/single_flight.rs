@@ -53,7 +53,7 @@ impl<T: Clone> Default for SingleFlight<T> {
 impl<T: Clone> SingleFlight<T> {
     /// Voids the work under way for `id`. Its callers still get its result, and later ones do not.
     #[inline]
-    pub fn void(&self, id: &BlockId) {
+    pub fn void(&self, id: &str) {
         if self.0.count.load(Ordering::SeqCst) > 0
             && let Some((validity, _)) = self.0.table.lock().remove(id)
         {

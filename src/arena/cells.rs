@@ -1,8 +1,11 @@
 //! Pages cut into equal cells, for payloads of up to half a page.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::hash::BuildHasherDefault;
 
-use super::PAGE;
+use hashbrown::HashMap;
+
+use super::{PAGE, Pages};
 
 const CELL_ALIGN: usize = 16;
 
@@ -17,7 +20,7 @@ impl Class {
         (cells >= 2).then_some(Self(cells.min(u64::BITS as usize)))
     }
 
-    fn cell_len(self) -> usize {
+    pub fn cell_len(self) -> usize {
         PAGE / self.0 / CELL_ALIGN * CELL_ALIGN
     }
 }
@@ -25,7 +28,8 @@ impl Class {
 #[derive(Default)]
 pub(super) struct Cells {
     /// For each cut page, a bit per cell in use.
-    used: BTreeMap<usize, u64>,
+    used: HashMap<usize, u64, BuildHasherDefault<ahash::AHasher>, Pages>,
+    free_bytes: usize,
     /// The pages with a free cell. Filling the lowest first lets the others empty.
     open: BTreeSet<(Class, usize)>,
 }
@@ -39,6 +43,8 @@ impl Cells {
     pub fn take(&mut self, class: Class, page: usize) -> usize {
         let used = self.used.entry(page).or_default();
         let cell = used.trailing_ones() as usize;
+        self.free_bytes += if *used == 0 { class.0 * class.cell_len() } else { 0 };
+        self.free_bytes -= class.cell_len();
         *used |= 1 << cell;
         match used.count_ones() as usize {
             1 => self.open.insert((class, page)),
@@ -53,13 +59,22 @@ impl Cells {
         let used = self.used.entry(page).or_default();
         *used &= !(1 << (offset % PAGE / class.cell_len()));
         let emptied = *used == 0;
+        self.free_bytes += class.cell_len();
         if emptied {
+            self.free_bytes -= class.0 * class.cell_len();
             self.used.remove(&page);
+            if self.used.capacity() > 4 * self.used.len() + 1024 {
+                self.used.shrink_to(2 * self.used.len());
+            }
             self.open.remove(&(class, page));
         } else {
             self.open.insert((class, page));
         }
         emptied
+    }
+
+    pub fn free_bytes(&self) -> usize {
+        self.free_bytes
     }
 
     pub fn in_use(&self, page: usize) -> u32 {

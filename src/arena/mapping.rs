@@ -173,12 +173,15 @@ impl Piece {
         }
     }
 
-    pub(super) fn offset(&self) -> usize {
-        self.offset
+    /// Its offset in its arena, and the length that it takes there.
+    pub fn place(&self) -> (usize, usize) {
+        (self.offset, self.held)
     }
 
-    pub(super) fn held(&self) -> usize {
-        self.held
+    /// A pointer that is valid for all of its bytes, for as long as it lives.
+    pub(super) fn start(&mut self) -> NonNull<u8> {
+        // SAFETY: a piece lies within its mapping.
+        unsafe { self.region.mapping.base.add(self.offset) }
     }
 
     fn address(&self) -> usize {

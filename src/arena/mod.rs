@@ -9,7 +9,10 @@
 mod cells;
 mod checker;
 mod mapping;
+mod pages;
 mod runs;
+mod shared;
+mod sorted;
 mod uncached;
 
 use std::collections::BTreeMap;
@@ -24,7 +27,10 @@ use smallvec::SmallVec;
 use self::cells::{Cells, Class};
 pub(crate) use self::mapping::Piece;
 use self::mapping::{Mapping, Region};
+pub(crate) use self::pages::{PagedVec, Pages};
 use self::runs::FreeRuns;
+pub(crate) use self::shared::ArenaArc;
+pub(crate) use self::sorted::SortedPairs;
 pub(crate) use self::uncached::copy_uncached;
 
 /// The unit of allocation, of direct I/O and of the on-disk format.
@@ -90,6 +96,23 @@ impl Arena {
     /// The size of the free pages that may still be resident.
     pub fn warm_bytes(&self) -> usize {
         self.warm.pages() * PAGE
+    }
+
+    /// The share of a page, or the pages, that a piece of `len` bytes takes.
+    pub fn footprint(len: usize) -> usize {
+        Class::of(len).map_or(len.next_multiple_of(PAGE), Class::cell_len)
+    }
+
+    /// The size of the free cells in the pages that are in use.
+    pub fn wasted_bytes(&self) -> usize {
+        self.cells.free_bytes()
+    }
+
+    /// Whether the piece at this [place](Piece::place) is a cell that would help to empty its page by moving.
+    pub fn should_move(&self, (offset, held): (usize, usize)) -> bool {
+        Class::of(held)
+            .and_then(|class| self.cells.open_page(class))
+            .is_some_and(|page| page < offset / PAGE)
     }
 
     /// How much allocating `len` bytes now would add to [`used_bytes`](Self::used_bytes).
@@ -210,11 +233,12 @@ pub(crate) struct Forecast<'a> {
 
 impl Forecast<'_> {
     pub fn add(&mut self, piece: &Piece) {
-        let Some(class) = Class::of(piece.held()) else {
-            self.pages += piece.held().div_ceil(PAGE);
+        let (offset, held) = piece.place();
+        let Some(class) = Class::of(held) else {
+            self.pages += held.div_ceil(PAGE);
             return;
         };
-        let page = piece.offset() / PAGE;
+        let page = offset / PAGE;
         let dropped = self.cells_dropped.entry(page).or_default();
         *dropped += 1;
         self.pages += usize::from(*dropped == self.arena.cells.in_use(page));

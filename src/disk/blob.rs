@@ -59,7 +59,16 @@ impl BlobFile {
     pub async fn open(&self, ctx: &Context) -> Result<Rc<Descriptor>> {
         let alias = self.alias.lock().await;
         let (path, mode) = (alias.as_ref().unwrap_or(&self.path), ctx.dirs.mode(self.dir));
-        ctx.descriptors.get(&ctx.io, self.name, path, mode).await
+        ctx.descriptors.get(&ctx.io, self.name, path, mode, false).await
+    }
+
+    /// Where the file is now, for a message.
+    pub fn current_path(&self) -> PathBuf {
+        self.alias
+            .try_lock()
+            .ok()
+            .and_then(|alias| alias.clone())
+            .unwrap_or_else(|| self.path.clone())
     }
 
     /// Moves the file to Spark's path for `id`.
@@ -148,7 +157,7 @@ impl BlobFiles {
         let name = ctx.next_serial();
         let own = self.adopt(name, self.place_in(slot, name), 0);
         let mode = OpenMode { create: true, ..ctx.dirs.mode(slot.dir) };
-        ctx.descriptors.get(&ctx.io, name, &own.path, mode).await?;
+        ctx.descriptors.get(&ctx.io, name, &own.path, mode, false).await?;
         own.is_garbage.set(true);
         let (ctx, permits) = (ctx.clone(), self.write_permits.clone());
         Ok(FileWriter {

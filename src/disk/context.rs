@@ -10,8 +10,9 @@ use slab::Slab;
 use tokio::sync::{Mutex, Notify};
 
 use super::dirs::Directories;
-use super::file_cache::{Descriptor, FileCache};
+use super::file_cache::{Descriptor, FileCache, Readable};
 use super::format::{Record, Serial};
+use super::published::Published;
 use super::segment::{Phase, Segment, SegmentFile};
 use super::settings::{DiskSettings, Durability};
 use super::space::{Allocator, Pressure};
@@ -26,7 +27,8 @@ pub(super) struct Context {
     pub pressure: Arc<Pressure>,
     pub allocator: Allocator,
     pub io: Io,
-    pub buffers: Buffers,
+    pub buffers: Arc<Buffers>,
+    pub published: Arc<Published<Readable>>,
     pub descriptors: FileCache,
     pub segments: RefCell<Slab<Rc<Segment>>>,
     /// The I/O done in each directory.
@@ -50,6 +52,7 @@ impl Context {
         pressure: Arc<Pressure>,
         io: Io,
     ) -> Result<Self> {
+        let published = Arc::new(Published::new());
         Ok(Self {
             shard,
             settings,
@@ -62,8 +65,9 @@ impl Context {
             io,
             stopping: false.into(),
             frozen: Cell::default(),
-            buffers: Buffers::new()?,
-            descriptors: FileCache::new(settings.descriptors),
+            buffers: Arc::new(Buffers::new()?),
+            descriptors: FileCache::new(settings.descriptors, published.clone()),
+            published,
             segments: RefCell::default(),
             reclaim_lock: Mutex::new(()),
             next_counter: Cell::new(shard as u64),
@@ -94,7 +98,13 @@ impl Context {
         let mut segments = self.segments.borrow_mut();
         let slot = segments.vacant_entry();
         let segment = Segment::new(slot.key() as u32, file, phase, len);
+        self.publish(&segment, if phase == Phase::Open { 0 } else { len });
         slot.insert(Rc::new(segment)).clone()
+    }
+
+    /// Lets callers read the first `written` bytes of a segment from its file.
+    pub fn publish(&self, segment: &Segment, written: u64) {
+        self.published.set_segment(segment.key, segment.file.serial, segment.file.dir, written);
     }
 
     pub fn segment(&self, key: u32) -> Rc<Segment> {
@@ -102,7 +112,9 @@ impl Context {
     }
 
     pub async fn open_segment(&self, file: &SegmentFile) -> Result<Rc<Descriptor>> {
-        self.descriptors.get(&self.io, file.serial, &file.path, self.dirs.mode(file.dir)).await
+        self.descriptors
+            .get(&self.io, file.serial, &file.path, self.dirs.mode(file.dir), true)
+            .await
     }
 
     #[inline]

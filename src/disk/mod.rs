@@ -7,15 +7,17 @@
 //! |---|---|
 //! | `format`, `placement`, `settings` | The bytes of the files, where an id belongs, and the configuration |
 //! | `space`, `dirs` | The quota and the directories, which all shards share |
-//! | `segment`, `file_cache`, `context`, `blob` | One shard's files and I/O |
+//! | `segment`, `published`, `file_cache`, `context`, `blob` | One shard's files and I/O |
 //! | `index`, `log` | Where each block is, and appending records |
-//! | `read`, `write` | Gets, puts and removals |
+//! | `read`, `write`, `claims` | Gets, puts and removals |
 //! | `reclaim` | Compaction, eviction and deletion |
 //! | `recovery` | Opening and repair |
 //!
-//! Only the shard that owns a `DiskStore` calls it, on its own thread.
+//! Only the shard that owns a `DiskStore` calls it, on its own thread. Callers' threads use [`DiskView`] and
+//! [`Claims`].
 
 mod blob;
+mod claims;
 mod context;
 mod dirs;
 mod file_cache;
@@ -25,6 +27,7 @@ pub(crate) mod fuzz;
 mod index;
 mod log;
 mod placement;
+mod published;
 mod read;
 mod reclaim;
 mod recovery;
@@ -43,6 +46,7 @@ use futures_util::{FutureExt, StreamExt};
 
 use self::blob::BlobFiles;
 pub(crate) use self::blob::FileWriter;
+pub(crate) use self::claims::Claims;
 use self::context::Context;
 pub(crate) use self::dirs::manifests::remembered_quota;
 pub(crate) use self::format::Serial;
@@ -52,7 +56,7 @@ pub(crate) use self::index::{Name, Staged};
 use self::log::Log;
 pub(crate) use self::placement::Placement;
 use self::read::Reader;
-pub(crate) use self::read::{Found, Lease, Loaded};
+pub(crate) use self::read::{DiskView, Found, Lease, Loaded, Located};
 use self::reclaim::Reclaimer;
 pub(crate) use self::reclaim::eviction::Copies;
 use self::recovery::Recovery;
@@ -101,6 +105,13 @@ impl DiskStore {
         let disk = Self { ctx, index, log, reader, writer, reclaimer, recovery };
         disk.recovery.recover(hasher).await?;
         Ok(disk)
+    }
+
+    /// What callers' threads need in order to read, and to claim space.
+    pub fn for_callers(&self) -> (DiskView, Claims) {
+        let (settings, dirs) = (self.ctx.settings, self.ctx.dirs.clone());
+        let claims = Claims { settings, dirs, allowances: self.log.allowances() };
+        (DiskView::new(&self.ctx, self.index.locations.clone()), claims)
     }
 
     pub fn count_error(&self, error: &Error) {

@@ -29,7 +29,14 @@ impl Placement {
     /// Slots are dealt in turn, directory by directory, so a shard gets whole directories whenever
     /// they divide evenly.
     pub fn shard(self, name: &str) -> usize {
-        self.slot_number(name) % self.shards
+        self.home(name).0
+    }
+
+    /// A name's shard and directory.
+    #[inline]
+    pub fn home(self, name: &str) -> (usize, usize) {
+        let number = self.slot_number(name) as u32;
+        ((number % self.shards as u32) as usize, (number % self.dirs as u32) as usize)
     }
 
     pub fn has_one_dir_per_shard(self) -> bool {
@@ -37,10 +44,12 @@ impl Placement {
     }
 
     fn slot_number(self, name: &str) -> usize {
-        let hash = name
-            .encode_utf16()
-            .fold(0i32, |hash, unit| hash.wrapping_mul(31).wrapping_add(unit.into()));
-        hash.checked_abs().unwrap_or(0) as usize % self.slots()
+        let step = |hash: i32, unit: u16| hash.wrapping_mul(31).wrapping_add(unit.into());
+        let hash = match name.is_ascii() {
+            true => name.bytes().map(u16::from).fold(0, step),
+            false => name.encode_utf16().fold(0, step),
+        };
+        (hash.checked_abs().unwrap_or(0) as u32 % self.slots() as u32) as usize
     }
 }
 

@@ -22,6 +22,8 @@ pub(crate) struct DiskSettings {
     /// The process may make no larger file.
     pub max_file_size: u64,
     pub quota: Option<u64>,
+    /// The most memory that the indexes of all shards take.
+    pub index_memory: u64,
     /// It evicts at the quota, and drops what it cannot trust.
     pub is_cache: bool,
     /// It opens without a directory that is lost. A store that only remembers being a cache does not.

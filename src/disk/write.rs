@@ -17,6 +17,7 @@ use super::format::body::join_metadata;
 use super::format::{Extension, FileRef, Namespace, Put, Record, Serial, is_protected, names};
 use super::index::{BlockIndex, Name, Staged};
 use super::log::Log;
+use super::log::writer::LogWriter;
 use super::segment::Hold;
 use super::settings::Durability;
 use super::space::Priority;
@@ -82,20 +83,97 @@ impl Writer {
             })
             .await;
         }
-        let metadata = join_metadata(attributes.shape, attributes.metadata);
-        let put = self.draft(name, size, attributes, &metadata);
-        let staged = self.append(name, Some(put), attributes.version, |body, record| {
-            let seed = self.ctx.dirs.seed(record.version);
-            if let Some(put) = &mut record.put {
-                put.checksum = put.layout().write_packed(body, data, &metadata, seed);
-            }
-        });
-        let staged = staged.await?;
+        let staged = self.append_packed(name, attributes, data).await?;
         self.settle(&staged).await.map(|()| staged)
     }
 
-    pub async fn create_file(&self, id: &BlockId) -> Result<FileWriter> {
-        self.blobs.create(id.as_str()).await
+    /// The first half of [`stage_put`](Self::stage_put) for a block below `pack_below`. The caller must
+    /// [`settle`](Self::settle) it.
+    pub async fn append_packed<'a>(
+        &self,
+        name: Name<'a>,
+        attributes: Attributes<'_>,
+        data: impl Buf,
+    ) -> Result<Staged<'a>> {
+        let metadata = join_metadata(attributes.shape, attributes.metadata);
+        let put = self.draft(name, data.remaining() as u64, attributes, &metadata);
+        self.append(name, Some(put), attributes.version, self.packer(data, &metadata)).await
+    }
+
+    /// Stages a put whose caller has [claimed](super::Claims::claim) its space in `dir`, and has returned.
+    pub async fn stage_claimed<'a>(
+        &self,
+        id: &'a str,
+        dir: usize,
+        attributes: Attributes<'_>,
+        data: &[u8],
+    ) -> Staged<'a> {
+        let (name, log_writer) = (id.into(), &self.log.log_writers[dir]);
+        let metadata = join_metadata(attributes.shape, attributes.metadata);
+        let put = self.draft(name, data.len() as u64, attributes, &metadata);
+        let mut record = record_of(name, Serial::default(), Some(put));
+        log_writer.redeem(&record).await;
+        record.version = self.ctx.next_serial();
+        let hold = Hold::for_staging(log_writer.push(&mut record, self.packer(data, &metadata)));
+        self.renew_grant(log_writer);
+        self.note_change();
+        Staged::of(record, Some(hold))
+    }
+
+    /// Copies a packed block into its record's body.
+    fn packer(&self, data: impl Buf, metadata: &[u8]) -> impl FnOnce(&mut [u8], &mut Record<'_>) {
+        move |body, record| {
+            let seed = self.ctx.dirs.seed(record.version);
+            if let Some(put) = &mut record.put {
+                put.checksum = put.layout().write_packed(body, data, metadata, seed);
+            }
+        }
+    }
+
+    /// Lets further puts return before they reach the shard, unless they should wait or may fail.
+    fn renew_grant(&self, log_writer: &LogWriter) {
+        if self.ctx.settings.durability == Durability::Always {
+            return;
+        }
+        match self.throttle.behind.get()
+            || self.index.is_nearly_full()
+            || self.log.may_have_failed_puts()
+        {
+            true => log_writer.revoke_grant(),
+            false => log_writer.renew_grant(),
+        }
+    }
+
+    fn note_change(&self) {
+        if let Durability::Interval(_) = self.ctx.settings.durability {
+            self.log.changed.notify_one();
+        }
+    }
+
+    /// Waits while a cache evicts for a new id's sake. Any other store refuses the id.
+    async fn wait_for_index(&self, name: Name<'_>) -> Result<()> {
+        while self.index.is_full()
+            && name.namespace == Namespace::User
+            && self.index.locate(name).is_none()
+        {
+            let evictions = self.index.evictions.get();
+            if self.ctx.settings.is_cache && !self.ctx.stopping.get() {
+                let tried = self.index.eviction_ended.notified();
+                self.ctx.wake_compactor();
+                tried.await;
+            }
+            if self.index.is_full() && self.index.evictions.get() == evictions {
+                let bound = self.ctx.settings.index_memory;
+                let message =
+                    format!("the index has taken its {bound} bytes of memory; raise index_memory");
+                return Err(Error::new(ErrorKind::DiskFull, message));
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn create_file(&self, id: impl AsRef<str>) -> Result<FileWriter> {
+        self.blobs.create(id.as_ref()).await
     }
 
     pub async fn stage_file<'a>(
@@ -262,9 +340,8 @@ impl Writer {
             if put.extension.is_some() && self.ctx.dirs.needs_upgrade() {
                 Box::pin(self.ctx.dirs.upgrade(&self.ctx.io, &self.ctx.buffers)).await?;
             }
-            if self.index.table().is_full() {
-                let message = "the shard holds as many blocks as it can index";
-                return Err(Error::new(ErrorKind::DiskFull, message));
+            if self.index.is_full() {
+                Box::pin(self.wait_for_index(name)).await?;
             }
             self.throttle.wait_while_behind().await;
         }
@@ -278,19 +355,18 @@ impl Writer {
         }
         record.version = version.unwrap_or_else(|| self.ctx.next_serial());
         let hold = Hold::for_staging(log_writer.push(&mut record, fill));
+        self.renew_grant(log_writer);
         Ok(Staged::of(record, Some(hold)))
     }
 
     /// Makes a change that has been appended as durable as the store promises.
-    async fn settle(&self, staged: &Staged<'_>) -> Result<()> {
+    pub async fn settle(&self, staged: &Staged<'_>) -> Result<()> {
         let Some(dir) = staged.dir() else { return Ok(()) };
         let Record { namespace, id, .. } = staged.record;
         if self.ctx.settings.durability == Durability::Always {
             return self.log.commit_change(dir).await;
         }
-        if let Durability::Interval(_) = self.ctx.settings.durability {
-            self.log.changed.notify_one();
-        }
+        self.note_change();
         if !self.ctx.settings.is_cache || namespace != Namespace::User {
             return Ok(());
         }
@@ -299,7 +375,7 @@ impl Writer {
         if !self.log.may_have_failed_puts() {
             let Some(old) = self.index.locate(Name { namespace, id }) else { return Ok(()) };
             if !is_protected(id, old.extension()) {
-                if self.log.journal.invalidate(old.version()).await {
+                if self.log.journal.invalidate(old.version).await {
                     return Ok(());
                 }
                 // This empties the journal too. Only the error of the change's own directory counts.

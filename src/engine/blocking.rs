@@ -19,6 +19,7 @@ use bytes::Bytes;
 use tokio::io::ReadBuf;
 
 use crate::offload::on_shard_thread;
+use crate::shard::Extent;
 use crate::{
     Block, BlockId, BlockStatus, BoxError, Config, Error, PendingPut, PutOptions, Result, Stats,
     Verification,
@@ -105,8 +106,6 @@ impl Engine {
         fn put_if_absent(
             id: impl AsRef<str>, data: impl Into<Bytes>, options: impl Into<PutOptions>
         ) -> Result<bool>;
-        fn get(id: impl AsRef<str>) -> Result<Option<Block>>;
-        fn get_range(id: impl AsRef<str>, range: impl RangeBounds<u64>) -> Result<Option<Block>>;
         fn metadata(id: impl AsRef<str>) -> Result<Option<Bytes>>;
         fn status(id: impl AsRef<str>) -> Result<Option<BlockStatus>>;
         fn contains(id: impl AsRef<str>) -> Result<bool>;
@@ -160,6 +159,20 @@ impl Engine {
         options: impl Into<PutOptions>,
     ) -> Result<BlockWriter> {
         self.0.writer(id, options).map(BlockWriter)
+    }
+
+    /// See [`crate::Engine::get`].
+    pub fn get(&self, id: impl AsRef<str>) -> Result<Option<Block>> {
+        self.get_range(id, ..)
+    }
+
+    /// See [`crate::Engine::get_range`].
+    pub fn get_range(
+        &self,
+        id: impl AsRef<str>,
+        range: impl RangeBounds<u64>,
+    ) -> Result<Option<Block>> {
+        wait(self.0.read(id.as_ref(), Extent::of(range), true))
     }
 
     /// See [`crate::Engine::get_many`].

@@ -31,9 +31,14 @@ pub use self::ops::shard_task::ShardTask;
 use self::runtime::launcher::Threads;
 pub use self::streaming::reader::BlockReader;
 pub use self::streaming::writer::BlockWriter;
+use crate::io::CallerIo;
 use crate::memory::UnrollTable;
+use crate::offload::on_shard_thread;
 use crate::serial::Serial;
-use crate::shard::{Answer, Extent, Mailbox, Reply, Request, Shared, Target, Tier, Weight};
+use crate::shard::{
+    Answer, ColdRead, DirectReads, Extent, Lookup, Mailbox, Reply, Request, Shared, Target, Tier,
+    Weight,
+};
 use crate::single_flight::SingleFlight;
 use crate::{Block, BlockId, BlockStatus, Result};
 
@@ -100,11 +105,12 @@ impl Engine {
         self.0.threads.finished().await
     }
 
-    /// Reads a whole block. A block in memory is lent on the calling thread, without a copy.
+    /// Reads a whole block. A block in memory is lent without a copy, and one on disk is read and checked
+    /// on the calling thread.
     ///
     /// A block above [`Config::max_get_size`] needs a [`reader`](Self::reader).
     pub async fn get(&self, id: impl AsRef<str>) -> Result<Option<Block>> {
-        self.read(id.as_ref(), Extent::WHOLE).await
+        self.read(id.as_ref(), Extent::WHOLE, false).await
     }
 
     /// Reads part of a block, verifying only the checksums that cover it. A range that reaches
@@ -114,7 +120,7 @@ impl Engine {
         id: impl AsRef<str>,
         range: impl RangeBounds<u64>,
     ) -> Result<Option<Block>> {
-        self.read(id.as_ref(), Extent::of(range)).await
+        self.read(id.as_ref(), Extent::of(range), false).await
     }
 
     /// Reads several blocks at once. The results are in the order of `ids`.
@@ -124,9 +130,15 @@ impl Engine {
     ) -> Vec<Result<Option<Block>>> {
         let mut answers = Vec::new();
         for id in ids {
-            answers.push(match self.shared().hit(id.as_ref(), Extent::WHOLE) {
-                Some(block) => Answer::ready(block.map(Some)),
-                None => self.start_read(id.as_ref(), Extent::WHOLE).await,
+            let id = id.as_ref();
+            answers.push(match self.direct().look_up(id) {
+                Lookup::Found(block) => Answer::ready(self.narrow(block, id, Extent::WHOLE)),
+                Lookup::Absent => {
+                    self.shared().cooperate().await;
+                    Answer::ready(Ok(None))
+                }
+                // One wake-up serves the whole batch, and the shards check it side by side.
+                Lookup::OnDisk(_) | Lookup::AskShard => self.start_read(id, Extent::WHOLE).await,
             });
         }
         Answer::all(answers).await
@@ -140,7 +152,12 @@ impl Engine {
 
     /// A block's size, level and whereabouts. Asking does not count as a use of the block.
     pub async fn status(&self, id: impl AsRef<str>) -> Result<Option<BlockStatus>> {
+        if let Some(status) = self.direct().status(id.as_ref()) {
+            self.shared().cooperate().await;
+            return Ok(status);
+        }
         let (mailbox, target) = self.route(id.as_ref())?;
+        self.shared().pass_fences().await;
         mailbox.call(Weight::Read, |reply| Request::Status(target, reply)).await
     }
 
@@ -151,10 +168,7 @@ impl Engine {
 
     /// A block's size in bytes: an estimate for typed values that are only in memory.
     pub async fn size(&self, id: impl AsRef<str>) -> Result<Option<u64>> {
-        match self.shared().size_in_memory(id.as_ref()) {
-            Some(size) => Ok(Some(size)),
-            None => Ok(self.status(id).await?.map(|status| status.size)),
-        }
+        Ok(self.status(id).await?.map(|status| status.size))
     }
 
     /// Removes a block from memory and disk, and says whether it existed.
@@ -164,7 +178,8 @@ impl Engine {
         removal.instrument(debug_span!("remove", id)).await
     }
 
-    /// The ids that start with `prefix`, sorted. Each shard's part is a snapshot of that shard.
+    /// The ids that start with `prefix`, sorted. It has every block that exists throughout the call, and
+    /// may have those that are put or removed meanwhile.
     pub async fn list(&self, prefix: &str) -> Result<Vec<BlockId>> {
         self.list_in(prefix, Tier::Both).await
     }
@@ -184,28 +199,70 @@ impl Engine {
         Self(Arc::new(Inner { shared, threads, fetches, unroll_table }))
     }
 
+    /// With `blocks`, the caller's thread may wait for the device.
     #[inline]
-    async fn read(&self, id: &str, extent: Extent) -> Result<Option<Block>> {
-        match self.shared().hit(id, extent) {
-            Some(block) => block.map(Some),
-            None => {
-                let miss = async { self.start_read(id, extent).await.await };
-                miss.instrument(debug_span!("get", id)).await
+    async fn read(&self, id: &str, extent: Extent, blocks: bool) -> Result<Option<Block>> {
+        let cold = match self.direct().look_up(id) {
+            Lookup::Found(block) => return self.narrow(block, id, extent),
+            Lookup::Absent => {
+                self.shared().cooperate().await;
+                return Ok(None);
             }
+            Lookup::OnDisk(cold) => Some(cold),
+            Lookup::AskShard => None,
+        };
+        let read = async {
+            if let Some(cold) = cold
+                && let Some(block) = self.read_cold(id, &cold, extent, blocks).await
+            {
+                self.shared().cooperate().await;
+                return Ok(Some(block));
+            }
+            self.start_read(id, extent).await.await
+        };
+        // Boxed, since every hit would otherwise pay for the size of this future.
+        Box::pin(read.instrument(debug_span!("get", id))).await
+    }
+
+    async fn read_cold(
+        &self,
+        id: &str,
+        cold: &ColdRead,
+        extent: Extent,
+        blocks: bool,
+    ) -> Option<Block> {
+        let io = if blocks { CallerIo::Blocking } else { CallerIo::Ring(&self.shared().rings) };
+        // A ring's driver waits in the kernel, which would hold a shard up. A shard has its own ring.
+        if on_shard_thread() { None } else { self.direct().read(id, cold, extent, io).await }
+    }
+
+    #[inline]
+    fn narrow(&self, block: Block, id: &str, extent: Extent) -> Result<Option<Block>> {
+        match extent.resolve(block.len() as u64, self.shared().settings().max_get_size) {
+            Ok(range) => Ok(Some(block.narrowed(range))),
+            Err(error) => Err(error.during("get", id)),
         }
     }
 
+    #[inline]
+    pub(crate) fn direct(&self) -> DirectReads<'_> {
+        DirectReads(self.shared())
+    }
+
     async fn start_read(&self, id: &str, extent: Extent) -> Answer<Option<Block>> {
+        self.shared().pass_fences().await;
         let get = |target, reply| Request::Get(target, extent, reply);
         send_routed(self.route(id), Weight::Read, get).await
     }
 
     pub(crate) async fn start_remove(&self, id: &str, tier: Tier) -> Answer<bool> {
+        self.shared().pass_fences().await;
         let remove = |target, reply| Request::Remove { target, tier, only: None, reply };
         send_routed(self.route(id), Weight::Write(0), remove).await
     }
 
     pub(crate) async fn list_in(&self, prefix: &str, tier: Tier) -> Result<Vec<BlockId>> {
+        self.shared().pass_fences().await;
         Ok(self.list_versions(prefix, tier, false).await?.into_iter().map(|(id, _)| id).collect())
     }
 
@@ -218,7 +275,9 @@ impl Engine {
         let list = |reply| Request::List { prefix: prefix.to_owned(), tier, only_earlier, reply };
         let lists = self.ask_all(list).await?;
         let mut blocks: Vec<_> = lists.into_iter().flatten().collect();
-        blocks.sort_unstable();
+        // A block that changes during the scan can be found twice. Its newest version stays.
+        blocks.sort_unstable_by(|a, b| a.0.cmp(&b.0).then(b.1.cmp(&a.1)));
+        blocks.dedup_by(|a, b| a.0 == b.0);
         Ok(blocks)
     }
 

@@ -1,22 +1,21 @@
 //! Reads through Linux's older asynchronous interface, which containers allow. A read on a pool
 //! thread puts that thread to sleep twice, and costs several times the CPU.
 //!
-//! This only takes the easy cases. A read that would block, fails or gives nothing is handed back,
-//! and the pool repeats it as an ordinary system call.
+//! This only takes the easy cases. A read that would block fails here, and its owner repeats any
+//! read that fails or gives nothing as an ordinary system call.
 
 #![allow(unsafe_code)]
 
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::task::{Context, Poll};
+use std::collections::VecDeque;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::time::Duration;
 use std::{io, mem};
 
-use rustix::event::{EventfdFlags, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use slab::Slab;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 use super::op::{Completion, Op, Outcome};
-use super::queue::Queue;
+use super::queue::KernelQueue;
 
 /// The most reads in flight. Each counts against the host's `fs.aio-max-nr`.
 const DEPTH: usize = 64;
@@ -54,9 +53,9 @@ struct Event {
 
 pub(super) struct AioReads {
     context: libc::c_ulong,
-    /// Signalled at each completion. It is watched for edges, and so never needs reading.
-    bell: AsyncFd<OwnedFd>,
-    queue: Queue,
+    /// Signalled at each completion.
+    bell: OwnedFd,
+    queue: VecDeque<(usize, Op)>,
     in_flight: Slab<(usize, Op)>,
     /// One for each slot of `in_flight`. valgrind looks at a request again when it completes.
     requests: Box<[Request]>,
@@ -65,8 +64,6 @@ pub(super) struct AioReads {
 impl AioReads {
     pub fn new() -> io::Result<Self> {
         let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        // SAFETY: the descriptor is owned, so it stays open and the same while it is registered.
-        let bell = unsafe { AsyncFd::register_with_interest(bell, Interest::READABLE) }?;
         let mut context: libc::c_ulong = 0;
         // SAFETY: the kernel writes one word, to `context`.
         checked(unsafe { libc::syscall(libc::SYS_io_setup, DEPTH, &raw mut context) })?;
@@ -78,48 +75,10 @@ impl AioReads {
         Ok(reads)
     }
 
-    pub fn start(&mut self, ticket: usize, read: Op) {
-        self.queue.push(ticket, read);
-    }
-
-    /// As [`Backend::poll`](super::op::Backend::poll), and gives `decline` the reads that it cannot do.
-    pub fn poll(
-        &mut self,
-        cx: &mut Context<'_>,
-        completed: &mut Vec<Completion>,
-        mut decline: impl FnMut(usize, Op),
-    ) -> io::Result<()> {
-        if self.in_flight.is_empty() && !self.queue.has_ready() {
-            return Ok(());
-        }
-        self.submit(&mut decline);
-        // Readiness is cleared before reaping, so a completion that lands later wakes us again.
-        while let Poll::Ready(ready) = self.bell.poll_read_ready(cx) {
-            ready?.clear_ready();
-        }
-        let mut events = [Event::default(); DEPTH];
-        let count = self.take_events(&mut events)?;
-        for event in &events[..count] {
-            match (self.retire(event.slot as usize), event.result) {
-                ((ticket, op), ..=0) => decline(ticket, op),
-                ((ticket, op), count) => {
-                    let result = Ok(Outcome::Count(count as u64));
-                    completed.push(Completion { ticket, op, result })
-                }
-            }
-        }
-        self.submit(&mut decline);
-        // Declined reads have made room.
-        if self.in_flight.len() < DEPTH && self.queue.has_ready() {
-            cx.waker().wake_by_ref();
-        }
-        Ok(())
-    }
-
-    fn submit(&mut self, decline: &mut impl FnMut(usize, Op)) {
+    fn submit(&mut self, completed: &mut Vec<Completion>) {
         let mut slots = Vec::new();
         while self.in_flight.len() < DEPTH
-            && let Some((ticket, mut op)) = self.queue.pop()
+            && let Some((ticket, mut op)) = self.queue.pop_front()
         {
             let request = self.request_for(&mut op);
             let slot = self.in_flight.insert((ticket, op));
@@ -128,7 +87,7 @@ impl AioReads {
                     self.requests[slot] = Request { slot: slot as u64, ..request };
                     slots.push(slot);
                 }
-                None => self.hand_back(slot, decline),
+                None => self.complete(slot, None, completed),
             }
         }
         let first = self.requests.as_mut_ptr();
@@ -145,7 +104,7 @@ impl AioReads {
                 Ok(count @ 1..) => sent += count,
                 // An error is about the first request, which has not been taken.
                 _ => {
-                    self.hand_back(slots[sent], decline);
+                    self.complete(slots[sent], None, completed);
                     sent += 1;
                 }
             }
@@ -188,15 +147,45 @@ impl AioReads {
         )
     }
 
-    fn hand_back(&mut self, slot: usize, decline: &mut impl FnMut(usize, Op)) {
-        let (ticket, op) = self.retire(slot);
-        decline(ticket, op);
+    /// `count` is `None` for a read that has failed.
+    fn complete(&mut self, slot: usize, count: Option<u64>, completed: &mut Vec<Completion>) {
+        let (ticket, op) = self.in_flight.remove(slot);
+        let result = count.map(Outcome::Count).ok_or(io::ErrorKind::WouldBlock.into());
+        completed.push(Completion { ticket, op, result });
+    }
+}
+
+impl KernelQueue for AioReads {
+    fn push(&mut self, ticket: usize, read: Op) {
+        self.queue.push_back((ticket, read));
     }
 
-    fn retire(&mut self, slot: usize) -> (usize, Op) {
-        let (ticket, op) = self.in_flight.remove(slot);
-        self.queue.finish(&op);
-        (ticket, op)
+    fn exchange(&mut self, completed: &mut Vec<Completion>) -> io::Result<bool> {
+        self.submit(completed);
+        let mut events = [Event::default(); DEPTH];
+        let count = self.take_events(&mut events)?;
+        for event in &events[..count] {
+            let count = u64::try_from(event.result).ok().filter(|&count| count > 0);
+            self.complete(event.slot as usize, count, completed);
+        }
+        Ok(self.in_flight.len() < DEPTH && !self.queue.is_empty())
+    }
+
+    fn wait(&mut self, timeout: Duration) {
+        let bell = &mut [PollFd::new(&self.bell, PollFlags::IN)];
+        if poll(bell, timeout.try_into().ok().as_ref()) == Ok(1) {
+            let _ = rustix::io::read(&self.bell, &mut [0; 8]);
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        self.in_flight.is_empty() && self.queue.is_empty()
+    }
+}
+
+impl AsRawFd for AioReads {
+    fn as_raw_fd(&self) -> RawFd {
+        self.bell.as_raw_fd()
     }
 }
 

@@ -11,12 +11,13 @@ use tokio::sync::oneshot::Receiver;
 
 use super::aio::AioReads;
 use super::op::{Backend, Completion, Handle, Op, Outcome};
+use super::queue::{KernelQueue, Watched};
 use crate::pool::Pool;
 
 #[derive(Default)]
 pub(super) struct Blocking {
     running: FuturesUnordered<Receiver<Completion>>,
-    reads: Option<AioReads>,
+    reads: Option<Watched<AioReads>>,
     /// Callers' code has another pool, since it may wait for I/O.
     pool: Pool,
 }
@@ -24,7 +25,9 @@ pub(super) struct Blocking {
 impl Blocking {
     /// Spares the pool the reads that the kernel can do by itself, if the host allows that.
     pub fn with_aio() -> Self {
-        let reads = AioReads::new().inspect_err(|cause| tracing::debug!(%cause, "no Linux AIO"));
+        let reads = AioReads::new()
+            .and_then(Watched::new)
+            .inspect_err(|cause| tracing::debug!(%cause, "no Linux AIO"));
         Self { reads: reads.ok(), ..Self::default() }
     }
 }
@@ -32,26 +35,25 @@ impl Blocking {
 impl Backend for Blocking {
     fn start(&mut self, ticket: usize, op: Op) {
         match (&mut self.reads, &op) {
-            (Some(reads), Op::Read { .. }) => reads.start(ticket, op),
+            (Some(reads), Op::Read { .. }) => reads.queue.push(ticket, op),
             _ => self.running.push(on_pool(&self.pool, ticket, op)),
         }
     }
 
     fn poll(&mut self, cx: &mut Context<'_>, completed: &mut Vec<Completion>) -> io::Result<()> {
         if let Some(reads) = &mut self.reads {
-            reads.poll(cx, completed, |ticket, op| {
-                self.running.push(on_pool(&self.pool, ticket, op))
-            })?;
+            let known = completed.len();
+            reads.poll(cx, completed)?;
+            for Completion { ticket, op, .. } in
+                completed.extract_if(known.., |it| it.result.is_err())
+            {
+                self.running.push(on_pool(&self.pool, ticket, op));
+            }
         }
         while let Poll::Ready(Some(completion)) = self.running.poll_next_unpin(cx) {
             completed.push(completion.map_err(io::Error::other)?);
         }
         Ok(())
-    }
-
-    /// The pool's threads may be pinned to the shard's CPU.
-    fn reads_by_itself(&self) -> bool {
-        self.running.is_empty()
     }
 }
 

@@ -1,9 +1,9 @@
 //! Page-aligned buffers for direct I/O.
 
-use std::cell::{Cell, RefCell};
 use std::ops::Range;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
 use crate::arena::{Arena, PAGE, Piece};
 use crate::{Error, Result};
@@ -18,43 +18,56 @@ const ROTATION_BYTES: usize = 16 << 20;
 /// Smaller reads gain nothing from rotation, so they do not make the pool grow for it.
 const ROTATED_READ_BYTES: usize = 32 << 10;
 
-pub(crate) struct Buffers {
-    pool: RefCell<Arena>,
+/// One shard's buffers. Callers that read its blocks use them too.
+pub(crate) struct Buffers(Mutex<Pool>);
+
+struct Pool {
+    arena: Arena,
     /// How much of the pool the buffers rotate through now. It grows with each large direct read.
-    rotation_bytes: Cell<usize>,
+    rotation_bytes: usize,
 }
 
 impl Buffers {
     pub fn new() -> Result<Self> {
-        let pool = Arena::fixed(POOL_BYTES).map_err(no_memory)?;
-        Ok(Self { pool: pool.into(), rotation_bytes: 0.into() })
+        let arena = Arena::fixed(POOL_BYTES).map_err(no_memory)?;
+        Ok(Self(Mutex::new(Pool { arena, rotation_bytes: 0 })))
     }
 
     /// A buffer of at least `len` bytes, in whole pages, with arbitrary contents. It never waits: if
     /// the pool has no room, the buffer is mapped by itself.
     pub fn take(&self, len: usize) -> Result<Piece> {
         let len = len.max(1).next_multiple_of(PAGE);
-        let mut pool = self.pool.borrow_mut();
-        pool.collect_down_to(self.rotation_bytes.get().saturating_sub(len));
-        let buffer = pool.allocate_contiguous(len).or_else(|| {
-            pool.collect();
-            pool.allocate_contiguous(len)
-        });
+        let buffer = {
+            let Pool { arena, rotation_bytes } = &mut *self.0.lock();
+            arena.collect_down_to(rotation_bytes.saturating_sub(len));
+            arena.allocate_contiguous(len).or_else(|| {
+                arena.collect();
+                arena.allocate_contiguous(len)
+            })
+        };
         buffer.map_or_else(|| Piece::standalone(len).map_err(no_memory), Ok)
     }
 
     /// A buffer for a direct read. It has not been used for a while, so no processor has it cached.
     pub fn take_rested(&self, len: usize) -> Result<Piece> {
         if len >= ROTATED_READ_BYTES {
-            self.rotation_bytes.update(|bytes| (bytes + len).min(ROTATION_BYTES));
+            let rotation_bytes = &mut self.0.lock().rotation_bytes;
+            *rotation_bytes = (*rotation_bytes + len).min(ROTATION_BYTES);
         }
         self.take(len)
+    }
+
+    /// Returns the buffers that are not in use to the kernel.
+    pub fn release(&self) {
+        let arena = &mut self.0.lock().arena;
+        arena.collect();
+        arena.trim(0);
     }
 
     /// Hands part of a buffer to a caller, who may keep it for long. It is copied if it would hold
     /// far more than it shows, or if callers already hold so much that I/O would run short.
     pub fn lend(&self, buffer: Piece, part: Range<usize>) -> Bytes {
-        if part.len() <= buffer.len() / 4 || self.pool.borrow().used_bytes() > POOL_BYTES / 8 * 7 {
+        if part.len() <= buffer.len() / 4 || self.0.lock().arena.used_bytes() > POOL_BYTES / 8 * 7 {
             Bytes::copy_from_slice(&buffer[part])
         } else {
             Bytes::from_owner(buffer).slice(part)

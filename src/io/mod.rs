@@ -4,12 +4,14 @@
 //! starts when its future is made, and runs to its end even if the future is dropped, because the
 //! back end owns its buffer. No caller sees a partial transfer.
 //!
-//! Each shard has its own `Io`, and drives it after every tick. The engine uses `Claim` to lock the
+//! Each shard has its own `Io`, and drives it after every tick. Callers read through [`CallerIo`]. The engine uses `Claim` to lock the
 //! store's folders before the shards start.
 
 mod aio;
 mod blocking;
 mod buffers;
+mod caller_ring;
+mod callers;
 mod claim;
 mod lock;
 mod op;
@@ -40,8 +42,11 @@ use futures_util::future::LocalBoxFuture;
 use slab::Slab;
 
 pub(crate) use self::buffers::Buffers;
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::callers::SimulatedRead;
+pub(crate) use self::callers::{CallerIo, CallerRings};
 pub(crate) use self::claim::{Claim, ClaimKind, Root, STORE_FOLDER};
-pub(crate) use self::op::{Access, File, OpenMode};
+pub(crate) use self::op::{Access, File, OpenMode, WeakFile};
 use self::op::{Backend, Completion, Op, Outcome, was_not_tried};
 pub(crate) use self::runtime::Runtime;
 use crate::arena::{PAGE, Piece};
@@ -71,8 +76,6 @@ struct Driver {
     access: Access,
     tickets: Slab<Ticket>,
     in_flight: usize,
-    /// How many of the last operations were reads that started with nothing else in flight.
-    lone_reads: u64,
     /// How many completions in a row the kernel has refused without trying them.
     refusals: u32,
     completed: Vec<Completion>,
@@ -99,7 +102,7 @@ impl Io {
             access: Access::Private,
             tickets: Slab::new(),
             in_flight: 0,
-            lone_reads: 0,
+
             refusals: 0,
             completed: Vec::new(),
         })))
@@ -150,13 +153,6 @@ impl Io {
 
     pub fn is_idle(&self) -> bool {
         self.0.borrow().in_flight == 0
-    }
-
-    /// If one read is all that is in flight, and it is worth polling for, its place in the run of
-    /// such reads, from 1.
-    pub fn lone_read(&self) -> Option<u64> {
-        let Driver { backend, in_flight, lone_reads, .. } = &*self.0.borrow();
-        (*in_flight == 1 && *lone_reads > 0 && backend.reads_by_itself()).then_some(*lone_reads)
     }
 
     pub async fn open(&self, path: &Path, mode: OpenMode) -> Result<File> {
@@ -279,8 +275,6 @@ impl Io {
     fn start(&self, op: Op) -> Pending {
         let mut driver = self.0.borrow_mut();
         let ticket = driver.tickets.insert(Ticket::Waiting(None));
-        let is_lone_read = driver.in_flight == 0 && matches!(op, Op::Read { .. });
-        driver.lone_reads = if is_lone_read { driver.lone_reads + 1 } else { 0 };
         driver.in_flight += 1;
         driver.backend.start(ticket, op);
         Pending { io: self.clone(), ticket: Some(ticket) }

@@ -5,11 +5,11 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::Context;
 
 use bytes::Bytes;
-use rustix::fs::{AtFlags, CWD, StatxFlags, makedev, statx};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, ResolveFlags, StatxFlags, makedev, openat2, statx};
 
 use crate::Error;
 use crate::arena::Piece;
@@ -21,11 +21,6 @@ pub(crate) trait Backend {
     /// Submits what has been started, appends what has completed, and has `cx` woken when there is
     /// more. An error means that the back end itself has broken.
     fn poll(&mut self, cx: &mut Context<'_>, completed: &mut Vec<Completion>) -> io::Result<()>;
-
-    /// Whether the reads under way go on while the shard keeps its CPU busy.
-    fn reads_by_itself(&self) -> bool {
-        false
-    }
 }
 
 pub(crate) enum Op {
@@ -141,9 +136,30 @@ pub(crate) enum Handle {
 #[derive(Clone)]
 pub(crate) struct File(Arc<(Handle, PathBuf)>);
 
+/// A reference that does not keep a file open.
+#[derive(Clone)]
+pub(crate) struct WeakFile(Weak<(Handle, PathBuf)>);
+
+impl WeakFile {
+    pub fn upgrade(&self) -> Option<File> {
+        self.0.upgrade().map(File)
+    }
+}
+
 impl File {
+    pub fn downgrade(&self) -> WeakFile {
+        WeakFile(Arc::downgrade(&self.0))
+    }
+
     pub(super) fn new(handle: Handle, path: PathBuf) -> Self {
         Self(Arc::new((handle, path)))
+    }
+
+    /// Opens a file for reading, unless the kernel would have to wait for the device to find it.
+    pub fn open_at_once(path: &Path, mode: OpenMode) -> Option<Self> {
+        let flags = OFlags::from_bits_retain(mode.flags(Access::ReadOnly) as u32);
+        let file = openat2(CWD, path, flags, Mode::empty(), ResolveFlags::CACHED).ok()?;
+        Some(Self::new(Handle::Os(file.into()), path.into()))
     }
 
     pub fn path(&self) -> &Path {

@@ -1,84 +1,62 @@
-//! Operations that wait to be submitted to the kernel.
+//! A queue of operations in the kernel: a ring, or a context of Linux AIO.
 
-use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::task::{Context, Poll};
+use std::time::Duration;
 
-use super::op::Op;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
-/// Reads may wait once this much is being read, in this many reads. It is enough to saturate a fast
-/// device, and it leaves large reads ready to go the moment that others complete, so the device works
-/// on while the shard checks those.
-const READING_BYTES: usize = 3 << 19;
-const READING_DEPTH: usize = 4;
+use super::op::{Completion, Op};
 
-/// At most one byte waits for every three that are being read. Holding back more would give a shard
-/// with many reads no more of the device than one with few.
-const READING_PER_WAITING: usize = 3;
+/// It owns each operation until that has completed, and dropping it waits for them all.
+pub(super) trait KernelQueue: Send {
+    /// Adds an operation for the next [`exchange`](Self::exchange).
+    fn push(&mut self, ticket: usize, op: Op);
 
-#[derive(Default)]
-pub(super) struct Queue {
-    reads: VecDeque<(usize, Op)>,
-    others: VecDeque<(usize, Op)>,
-    reading_bytes: usize,
-    reading_depth: usize,
-    waiting_bytes: usize,
+    /// Submits what fits, and appends what has completed. It says whether it should be called again
+    /// without waiting for a completion.
+    fn exchange(&mut self, completed: &mut Vec<Completion>) -> io::Result<bool>;
+
+    /// Blocks until something may have completed, or for `timeout`.
+    fn wait(&mut self, timeout: Duration);
+
+    fn is_empty(&self) -> bool;
 }
 
-impl Queue {
-    pub fn push(&mut self, ticket: usize, op: Op) {
-        self.waiting_bytes += op.read_bytes();
-        match op {
-            Op::Read { .. } => self.reads.push_back((ticket, op)),
-            _ => self.others.push_back((ticket, op)),
-        }
-    }
-
-    /// Whether [`pop`](Self::pop) would give an operation.
-    pub fn has_ready(&self) -> bool {
-        let enough_bytes = READING_BYTES.max(READING_PER_WAITING * self.waiting_bytes);
-        let has_room = self.reading_bytes < enough_bytes || self.reading_depth < READING_DEPTH;
-        !self.others.is_empty() || (!self.reads.is_empty() && has_room)
-    }
-
-    /// The next operation to submit. [`finish`](Self::finish) must be told when it is over.
-    pub fn pop(&mut self) -> Option<(usize, Op)> {
-        if !self.has_ready() {
-            return None;
-        }
-        let (ticket, op) = self.others.pop_front().or_else(|| self.reads.pop_front())?;
-        self.waiting_bytes -= op.read_bytes();
-        self.reading_bytes += op.read_bytes();
-        self.reading_depth += usize::from(matches!(op, Op::Read { .. }));
-        Some((ticket, op))
-    }
-
-    pub fn finish(&mut self, op: &Op) {
-        self.reading_bytes -= op.read_bytes();
-        self.reading_depth -= usize::from(matches!(op, Op::Read { .. }));
-    }
+/// A queue whose completions wake a task of the shard's runtime.
+pub(super) struct Watched<Q> {
+    /// Declared first, so that it leaves epoll before the queue closes its descriptor.
+    readiness: AsyncFd<RawFd>,
+    pub queue: Q,
 }
 
-#[cfg(test)]
-mod tests {
-    use std::iter;
+impl<Q: KernelQueue + AsRawFd> Watched<Q> {
+    #[allow(unsafe_code)]
+    pub fn new(queue: Q) -> io::Result<Self> {
+        // SAFETY: the queue keeps its descriptor open and the same, and is dropped after this.
+        let readiness =
+            unsafe { AsyncFd::register_with_interest(queue.as_raw_fd(), Interest::READABLE) }?;
+        Ok(Self { readiness, queue })
+    }
 
-    use super::*;
-    use crate::arena::Piece;
-    use crate::io::op::{File, Handle};
-
-    #[test]
-    fn only_a_quarter_of_many_large_reads_wait() {
-        let file = File::new(Handle::Os(tempfile::tempfile().unwrap()), "file".into());
-        let mut queue = Queue::default();
-        for (count, kib, expected) in [(100, 4, 100), (28, 64, 24), (64, 64, 48), (4, 1024, 4)] {
-            for ticket in 0..count {
-                let buffer = Piece::standalone(kib << 10).unwrap();
-                queue.push(ticket, Op::Read { file: file.clone(), offset: 0, buffer, filled: 0 });
-            }
-            let submitted = Vec::from_iter(iter::from_fn(|| queue.pop()));
-            assert_eq!(submitted.len(), expected);
-            submitted.iter().for_each(|(_, op)| queue.finish(op));
-            let rest = iter::from_fn(|| queue.pop().inspect(|(_, op)| queue.finish(op)));
-            assert_eq!(rest.count(), count - expected);
+    /// As [`Backend::poll`](super::op::Backend::poll).
+    pub fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        completed: &mut Vec<Completion>,
+    ) -> io::Result<()> {
+        if self.queue.is_empty() {
+            return Ok(());
         }
+        // Readiness is cleared before reaping, so a completion that lands later wakes us again.
+        while let Poll::Ready(ready) = self.readiness.poll_read_ready(cx) {
+            ready?.clear_ready();
+        }
+        if self.queue.exchange(completed)? {
+            cx.waker().wake_by_ref();
+        }
+        Ok(())
     }
 }

@@ -140,22 +140,6 @@ async fn a_dropped_write_still_lands(io: &Io, root: &Root) {
 }
 
 #[test]
-fn lone_reads_are_counted_until_other_io_joins_them() {
-    let case = async |io: &Io, root: &Root| {
-        let file = io.open(&root.path.join("file"), CREATE).await.unwrap();
-        io.write(&file, 0, pages(&[1])).await.unwrap();
-        let (page, look) = (|| read(io, &file, 0, 1), async || io.lone_read());
-        assert_eq!(join(page(), look()).await.1, Some(1));
-        assert_eq!(join(page(), look()).await.1, Some(2));
-        assert_eq!(look().await, None);
-        assert_eq!(join(join(page(), page()), look()).await.1, None);
-        assert_eq!(join(io.sync(&file), look()).await.1, None);
-        assert_eq!(join(page(), look()).await.1, Some(1));
-    };
-    Runtime::uring().map_or_else(skip, |runtime| on_real_files(runtime, case));
-}
-
-#[test]
 fn a_blackout_keeps_only_what_was_synced() {
     let machine = Machine::new(1);
     run(&machine, async |io| {

@@ -7,22 +7,22 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::VecDeque;
 use std::ffi::CString;
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::task::{Context, Poll};
+use std::task::Context;
+use std::time::Duration;
 use std::{fs, io, mem};
 
-use io_uring::types::{Fd, FsyncFlags};
+use io_uring::types::{Fd, FsyncFlags, SubmitArgs, Timespec};
 use io_uring::{IoUring, Probe, cqueue, opcode, squeue};
 use slab::Slab;
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
 
 use super::blocking::Blocking;
 use super::op::{Backend, Completion, File, Handle, Op, Outcome, was_not_tried};
-use super::queue::Queue;
+use super::queue::{KernelQueue, Watched};
 
 /// The most operations in flight. It is small enough for a 64 KiB memlock limit.
 const DATA_DEPTH: u32 = 128;
@@ -30,7 +30,7 @@ const DATA_DEPTH: u32 = 128;
 /// The completions that tokio-uring's own ring holds, for callers' tasks on the shard.
 const RUNTIME_DEPTH: u32 = 64;
 
-/// Creates a shard's data ring. It doubles as the test of whether the host allows io_uring.
+/// Creates a ring for a shard or a caller's thread. It doubles as the test of whether the host allows io_uring.
 ///
 /// No buffers are registered with it, because pinning pages for each operation takes under 2% of
 /// the CPU.
@@ -58,7 +58,7 @@ pub(super) fn runtime() -> io::Result<tokio_uring::Runtime> {
 }
 
 pub(super) struct Uring {
-    data: DataRing,
+    data: Watched<DataRing>,
 
     rest: Blocking,
 }
@@ -66,11 +66,7 @@ pub(super) struct Uring {
 impl Uring {
     /// Must be called, and the result used, inside [`runtime`].
     pub fn new(ring: IoUring) -> io::Result<Self> {
-        // SAFETY: `DataRing` owns both, and drops this before the ring closes its descriptor.
-        let readiness =
-            unsafe { AsyncFd::register_with_interest(ring.as_raw_fd(), Interest::READABLE) }?;
-        let data = DataRing { readiness, ring, queue: Queue::default(), in_flight: Slab::new() };
-        Ok(Self { data, rest: Blocking::default() })
+        Ok(Self { data: Watched::new(DataRing::new(ring))?, rest: Blocking::default() })
     }
 }
 
@@ -94,10 +90,6 @@ impl Backend for Uring {
             self.rest.start(ticket, op);
         }
         self.rest.poll(cx, completed)
-    }
-
-    fn reads_by_itself(&self) -> bool {
-        true
     }
 }
 
@@ -168,37 +160,50 @@ impl Prepared {
     }
 }
 
-struct DataRing {
-    /// Declared first, so that it leaves epoll before the ring's descriptor closes.
-    readiness: AsyncFd<RawFd>,
+pub(super) struct DataRing {
     ring: IoUring,
-    queue: Queue,
+    queue: VecDeque<(usize, Op)>,
     /// Never more than the submission queue holds, so neither queue can overflow.
     in_flight: Slab<Prepared>,
 }
 
-impl DataRing {
-    fn poll(&mut self, cx: &mut Context<'_>, completed: &mut Vec<Completion>) -> io::Result<()> {
-        if self.in_flight.is_empty() && !self.queue.has_ready() {
-            return Ok(());
-        }
+impl KernelQueue for DataRing {
+    fn push(&mut self, ticket: usize, op: Op) {
+        self.queue.push_back((ticket, op));
+    }
+
+    fn exchange(&mut self, completed: &mut Vec<Completion>) -> io::Result<bool> {
         self.submit(completed)?;
-        // Readiness is cleared before reaping, so a completion that lands later wakes us again.
-        while let Poll::Ready(ready) = self.readiness.poll_read_ready(cx) {
-            ready?.clear_ready();
-        }
         self.reap(completed);
-        self.submit(completed)?;
-        if !self.ring.submission().is_empty() {
-            cx.waker().wake_by_ref();
-        }
-        Ok(())
+        let has_room = self.in_flight.len() < DATA_DEPTH as usize;
+        Ok(!self.ring.submission().is_empty() || (has_room && !self.queue.is_empty()))
+    }
+
+    fn wait(&mut self, timeout: Duration) {
+        let timeout = Timespec::new().sec(timeout.as_secs()).nsec(timeout.subsec_nanos());
+        let _ = self.ring.submitter().submit_with_args(1, &SubmitArgs::new().timespec(&timeout));
+    }
+
+    fn is_empty(&self) -> bool {
+        self.in_flight.is_empty() && self.queue.is_empty()
+    }
+}
+
+impl AsRawFd for DataRing {
+    fn as_raw_fd(&self) -> RawFd {
+        self.ring.as_raw_fd()
+    }
+}
+
+impl DataRing {
+    pub fn new(ring: IoUring) -> Self {
+        Self { ring, queue: VecDeque::new(), in_flight: Slab::new() }
     }
 
     fn submit(&mut self, completed: &mut Vec<Completion>) -> io::Result<()> {
         let mut submissions = self.ring.submission();
         while self.in_flight.len() < DATA_DEPTH as usize
-            && let Some((ticket, op)) = self.queue.pop()
+            && let Some((ticket, op)) = self.queue.pop_front()
         {
             match prepare(ticket, op) {
                 Ok((prepared, entry)) => {
@@ -209,10 +214,7 @@ impl DataRing {
                     unsafe { submissions.push(&entry) }.map_err(io::Error::other)?;
                     slot.insert(prepared);
                 }
-                Err(refused) => {
-                    self.queue.finish(&refused.op);
-                    completed.push(refused);
-                }
+                Err(refused) => completed.push(refused),
             }
         }
         drop(submissions);
@@ -226,7 +228,7 @@ impl DataRing {
     fn reap(&mut self, completed: &mut Vec<Completion>) {
         for entry in self.ring.completion() {
             let prepared = self.in_flight.remove(entry.user_data() as usize);
-            self.queue.finish(&prepared.op);
+
             completed.push(prepared.complete(&entry));
         }
     }

@@ -6,50 +6,50 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use bytes::Buf;
+use smallvec::SmallVec;
 
-use super::hit_index::Named;
+use super::hit_index::{Counted, Named};
 use super::ledger::{Charge, Ledger};
 use super::stamp;
 use super::values::Values;
-use crate::arena::{Piece, Pieces};
+use crate::arena::{Arena, ArenaArc, Piece, Pieces};
 use crate::serial::Serial;
-use crate::{BlockId, MemoryMode, StorageLevel};
+use crate::{BlockId, BlockKind, MemoryMode, PutOptions, StorageLevel};
 
-/// The heap bytes of an entry, with its places in the index and the recency order.
-const ENTRY_OVERHEAD: usize = 256;
+/// The bytes of an entry's places in the index and the recency order.
+const ORDER_OVERHEAD: usize = 64;
 
-/// The heap bytes of a place in the order of expiry.
-const EXPIRY_OVERHEAD: usize = 64;
+/// The bytes of a place in the order of expiry.
+const EXPIRY_OVERHEAD: usize = 32;
 
 /// A read sets this bit in the entry's `last_used`.
 const READ: u64 = 1;
 
-/// A block in memory. Its contents never change, so readers on any thread share it.
-///
-/// The fields that a hit reads come first, next to the reference count, so that they span the
-/// fewest cache lines.
+/// A reference to a block in memory, which pins it there. Its contents never change, so readers on any
+/// thread share it. Beside the fields lie its shape, metadata and id.
+#[derive(Clone)]
+pub(crate) struct Entry(ArenaArc<Fields>);
+
+/// Those that a hit reads come first, so that with the id and the count they span the fewest cache lines.
 #[repr(C)]
-pub(crate) struct Entry {
-    id: BlockId,
+struct Fields {
     len: usize,
     last_used: AtomicU64,
     expires_at: Option<NonZeroU64>,
     shard: u16,
+    id_len: u16,
+    /// Only the owner changes this, the version and `slot`.
+    is_on_disk: AtomicBool,
     level: StorageLevel,
-    /// Only the owner uses this, and `slot`.
-    pub(super) is_on_disk: AtomicBool,
-    /// The version is split into two fields, so that this one fills padding.
-    version_epoch: u32,
+    metadata_len: u16,
     payload: Payload,
     hash: u64,
-    version_counter: u64,
+    version_counter: AtomicU64,
+    version_epoch: AtomicU32,
     slot: AtomicU32,
     is_protected: bool,
-    metadata_len: u16,
-    /// The metadata, and then the shape.
-    notes: Box<[u8]>,
-    /// Pays for everything but the arena's pages, for as long as a reader holds the entry.
-    pub(super) charge: Charge,
+    /// Pays for everything but the payload's pages, for as long as a reader holds the entry.
+    charge: Charge,
 }
 
 /// Where an entry's contents live. No piece is empty.
@@ -100,7 +100,7 @@ impl From<Reservation> for Contents {
 /// Everything about a block but its contents.
 #[derive(Clone, Copy)]
 pub(crate) struct Label<'a> {
-    pub id: &'a BlockId,
+    pub id: &'a str,
     pub hash: u64,
     pub level: StorageLevel,
     pub metadata: &'a [u8],
@@ -110,99 +110,160 @@ pub(crate) struct Label<'a> {
     pub is_protected: bool,
 }
 
-impl Label<'_> {
+/// The memory that a new block needs.
+#[derive(Clone, Copy)]
+pub(crate) struct Demand {
+    pub payload: usize,
+    pub overhead: usize,
+    /// The RDD being stored. Evicting its other partitions would only make it thrash.
+    pub rdd: Option<u32>,
+}
+
+impl Demand {
+    pub fn for_block(label: Label<'_>, payload: usize) -> Self {
+        Self { payload, overhead: label.overhead(), rdd: BlockKind::of(label.id).rdd() }
+    }
+}
+
+impl<'a> Label<'a> {
+    pub fn new(
+        id: &'a BlockId,
+        hash: u64,
+        options: &'a PutOptions,
+        expires_at: Option<u64>,
+    ) -> Self {
+        let PutOptions { level, ref metadata, ref shape, is_protected, .. } = *options;
+        Self { id: id.as_str(), hash, level, metadata, shape, expires_at, is_protected }
+    }
+
     pub fn overhead(&self) -> usize {
         let expiry = if self.expires_at.is_some() { EXPIRY_OVERHEAD } else { 0 };
-        ENTRY_OVERHEAD + expiry + self.id.heap_bytes() + self.metadata.len() + self.shape.len()
+        ORDER_OVERHEAD + expiry + Arena::footprint(self.entry_len())
+    }
+
+    /// The length of the piece that its entry lies in.
+    pub(super) fn entry_len(&self) -> usize {
+        ArenaArc::<Fields>::piece_len(self.id.len() + self.metadata.len() + self.shape.len())
     }
 }
 
 impl Entry {
-    pub(super) fn new(
-        label: Label<'_>,
-        version: Serial,
-        contents: Contents,
-        shard: usize,
-        slot: usize,
-    ) -> Self {
-        Self {
-            id: label.id.clone(),
-            hash: label.hash,
+    /// `piece` is for the entry itself. It has no version until its shard [adopts](super::MemoryStore::adopt) it.
+    pub(super) fn new(label: Label<'_>, contents: Contents, shard: usize, piece: Piece) -> Self {
+        let fields = Fields {
             len: contents.payload.len(),
             last_used: AtomicU64::new(stamp::now()),
             expires_at: label.expires_at.map(|at| NonZeroU64::new(at).unwrap_or(NonZeroU64::MIN)),
-            slot: (slot as u32).into(),
-            version_epoch: version.epoch,
-            version_counter: version.counter,
-            is_protected: label.is_protected,
-            is_on_disk: false.into(),
             shard: shard as u16,
+            id_len: label.id.len() as u16,
+            is_on_disk: false.into(),
             level: label.level,
             metadata_len: label.metadata.len() as u16,
-            notes: [label.metadata, label.shape].concat().into(),
             payload: contents.payload,
+            hash: label.hash,
+            version_counter: 0.into(),
+            version_epoch: 0.into(),
+            slot: 0.into(),
+            is_protected: label.is_protected,
             charge: contents.charge,
+        };
+        Self(ArenaArc::new(fields, &[label.shape, label.metadata, label.id.as_bytes()], piece))
+    }
+
+    /// Moves an entry that nobody else refers to into `piece`, and with `cell` its payload too.
+    pub(super) fn relocate(self, piece: Piece, cell: Option<Piece>) -> Self {
+        let bytes = SmallVec::<[u8; 128]>::from_slice(self.0.bytes());
+        let mut fields = self.0.into_inner().expect("nobody else refers to it");
+        if let (Payload::Arena(pieces), Some(mut cell)) = (&mut fields.payload, cell) {
+            cell.copy_from_slice(&pieces[0]);
+            pieces[0] = cell;
         }
+        Self(ArenaArc::new(fields, &[&bytes], piece))
+    }
+
+    pub(super) fn place(&self) -> (usize, usize) {
+        self.0.place()
+    }
+
+    pub fn id(&self) -> &str {
+        str::from_utf8(self.name()).unwrap_or_default()
+    }
+
+    pub fn level(&self) -> StorageLevel {
+        self.0.level
     }
 
     pub fn label(&self) -> Label<'_> {
         Label {
-            id: &self.id,
-            hash: self.hash,
-            level: self.level,
+            id: self.id(),
+            hash: self.0.hash,
+            level: self.0.level,
             metadata: self.metadata(),
             shape: self.shape(),
             expires_at: self.expires_at(),
-            is_protected: self.is_protected,
+            is_protected: self.0.is_protected,
         }
     }
 
+    pub(super) fn swap_is_on_disk(&self, is_on_disk: bool) -> bool {
+        self.0.is_on_disk.swap(is_on_disk, Relaxed)
+    }
+
     pub fn version(&self) -> Serial {
-        Serial { epoch: self.version_epoch, counter: self.version_counter }
+        Serial {
+            epoch: self.0.version_epoch.load(Relaxed),
+            counter: self.0.version_counter.load(Relaxed),
+        }
+    }
+
+    pub(super) fn set_version(&self, version: Serial) {
+        self.0.version_epoch.store(version.epoch, Relaxed);
+        self.0.version_counter.store(version.counter, Relaxed);
     }
 
     #[inline]
     pub fn expires_at(&self) -> Option<u64> {
-        self.expires_at.map(NonZeroU64::get)
+        self.0.expires_at.map(NonZeroU64::get)
     }
 
     #[inline]
     pub fn shard(&self) -> usize {
-        self.shard.into()
+        self.0.shard.into()
     }
 
     #[inline]
     pub fn len(&self) -> usize {
-        self.len
+        self.0.len
     }
 
     pub fn metadata(&self) -> &[u8] {
-        &self.notes[..self.metadata_len.into()]
+        &self.0.bytes()[self.shape().len()..][..self.0.metadata_len.into()]
     }
 
     pub fn shape(&self) -> &[u8] {
-        &self.notes[self.metadata_len.into()..]
+        let bytes = self.0.bytes();
+        &bytes[..bytes.len() - usize::from(self.0.metadata_len + self.0.id_len)]
     }
 
     #[inline]
     pub fn piece(&self, index: usize) -> Option<&[u8]> {
-        self.payload.piece(index)
+        self.0.payload.piece(index)
     }
 
     #[inline]
     pub fn values(&self) -> Option<&Values> {
-        match &self.payload {
+        match &self.0.payload {
             Payload::Values(values) => Some(values),
             _ => None,
         }
     }
 
     pub fn mode(&self) -> MemoryMode {
-        self.payload.mode()
+        self.0.payload.mode()
     }
 
     pub(super) fn arena_pieces(&self) -> &[Piece] {
-        match &self.payload {
+        match &self.0.payload {
             Payload::Arena(pieces) => pieces,
             _ => &[],
         }
@@ -210,46 +271,62 @@ impl Entry {
 
     /// About how much of the budget it takes.
     pub(super) fn footprint(&self) -> u64 {
-        self.charge.bytes() + if self.mode() == MemoryMode::OffHeap { self.len as u64 } else { 0 }
+        self.0.charge.bytes()
+            + if self.mode() == MemoryMode::OffHeap { self.0.len as u64 } else { 0 }
     }
 
-    /// Frees the payload, and keeps the charge.
-    pub fn into_charge(self) -> Charge {
-        self.charge
+    /// Gives up this reference. If it was the last, that frees the payload and gives the charge.
+    pub fn into_charge(self) -> Option<Charge> {
+        Some(self.0.into_inner()?.charge)
+    }
+
+    pub(super) fn charged_bytes(&self) -> u64 {
+        self.0.charge.bytes()
     }
 
     /// Records a use. The owner sorts out the order when it next evicts.
     #[inline]
     pub fn touch(&self) {
-        self.last_used.store(stamp::now() | READ, Relaxed);
+        self.0.last_used.store(stamp::now() | READ, Relaxed);
     }
 
     /// Whether it has been read since this was last asked.
     pub fn take_was_read(&self) -> bool {
-        self.last_used.fetch_and(!READ, Relaxed) & READ != 0
+        self.0.last_used.fetch_and(!READ, Relaxed) & READ != 0
     }
 
     pub(super) fn slot(&self) -> usize {
-        self.slot.load(Relaxed) as usize
+        self.0.slot.load(Relaxed) as usize
     }
 
     pub(super) fn move_to(&self, slot: usize) {
-        self.slot.store(slot as u32, Relaxed);
+        self.0.slot.store(slot as u32, Relaxed);
     }
 
     pub(super) fn last_used(&self) -> u64 {
-        self.last_used.load(Relaxed)
+        self.0.last_used.load(Relaxed)
     }
 }
 
 impl Named for Entry {
     #[inline]
-    fn name(&self) -> &str {
-        self.id.as_str()
+    fn name(&self) -> &[u8] {
+        let bytes = self.0.bytes();
+        &bytes[bytes.len() - usize::from(self.0.id_len)..]
     }
 
     fn hash(&self) -> u64 {
-        self.hash
+        self.0.hash
+    }
+}
+
+impl Counted for Entry {
+    fn references(&self) -> usize {
+        self.0.references()
+    }
+
+    fn is(&self, other: &Self) -> bool {
+        self.0.is(&other.0)
     }
 
     fn contents_address(&self) -> usize {
@@ -291,6 +368,13 @@ impl Reservation {
                     futures_lite::future::yield_now().await;
                 }
             }
+        }
+    }
+
+    /// The same for a short copy, which need not yield.
+    pub fn fill_now(&mut self, mut data: &[u8]) {
+        for piece in &mut self.pieces {
+            piece.write(0, data.split_off(..piece.len()).unwrap_or_default());
         }
     }
 

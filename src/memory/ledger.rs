@@ -98,6 +98,12 @@ impl Charge {
         self.bytes += moved;
     }
 
+    pub fn split_off(&mut self, bytes: u64) -> Self {
+        let mut part = Self::empty(&self.ledger);
+        part.take_from(self, bytes);
+        part
+    }
+
     pub fn absorb(&mut self, mut other: Self) {
         self.take_from(&mut other, u64::MAX);
     }

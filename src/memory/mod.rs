@@ -7,50 +7,56 @@
 //! Only the owning shard calls a store. Any thread may look an entry up in the index.
 
 mod entry;
-mod heap;
-mod hit_counts;
+
 mod hit_index;
 mod ledger;
+mod payloads;
 mod prefetch;
+mod recency;
+mod slots;
 mod stamp;
 mod unrolling;
 mod values;
+mod write;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+
 use std::task::Waker;
 
-use slab::Slab;
+use parking_lot::Mutex;
+use smol_str::SmolStr;
 
-pub(crate) use self::entry::{Contents, Entry, Label, Payload, Reservation};
-pub(crate) use self::hit_counts::HitCounts;
-pub(crate) use self::hit_index::HitIndex;
+pub(crate) use self::entry::{Contents, Demand, Entry, Label, Payload, Reservation};
+
+pub(crate) use self::hit_index::Queued;
 use self::hit_index::is_pinned;
 pub(crate) use self::ledger::{Charge, Ledger};
+pub(crate) use self::payloads::Payloads;
+use self::recency::Recency;
+use self::slots::Slots;
 pub(crate) use self::unrolling::UnrollTable;
 pub(crate) use self::values::{Encoder, Rest, ValueList, Values};
-use crate::arena::{AddressSpace, Arena};
+pub(crate) use self::write::PendingWrite;
+use crate::arena::{AddressSpace, SortedPairs};
 use crate::serial::Serial;
-use crate::{BlockId, Error, MemoryMode, Result};
+use crate::{BlockId, BlockKind, Error, MemoryMode, Result};
 
 /// Freed memory that a shard keeps resident, so that the put after an eviction takes no page faults.
 const WARM_BYTES: usize = 4 << 20;
+const WARM_ENTRY_BYTES: usize = 2 << 20;
+/// Cells are moved together once the free ones between them have grown by this fraction of the blocks' size,
+/// and by at least this much.
+const WASTE_FRACTION: u64 = 8;
+const LEAST_WASTE_BYTES: u64 = 256 << 10;
+/// The blocks that one tick looks at for that.
+const DEFRAGMENT_BATCH: usize = 256;
+/// The slots are renumbered once this many more than three quarters of them are free.
+const LEAST_FREE_SLOTS: usize = 4096;
 
-/// The memory that a new block needs.
-#[derive(Clone, Copy)]
-pub(crate) struct Demand {
-    pub payload: usize,
-    pub overhead: usize,
-    /// The RDD being stored. Evicting its other partitions would only make it thrash.
-    pub rdd: Option<u32>,
-}
-
-impl Demand {
-    pub fn for_block(label: Label<'_>, payload: usize) -> Self {
-        Self { payload, overhead: label.overhead(), rdd: label.id.rdd() }
-    }
-}
+pub(crate) type HitIndex = hit_index::HitIndex<Entry, PendingWrite>;
+pub(crate) type Accepted = hit_index::Accepted<Entry, PendingWrite>;
+pub(crate) type Held<'a> = hit_index::Held<'a, Entry, PendingWrite>;
 
 /// Blocks that could be evicted, least recently used first, and the budget that would free.
 #[derive(Default)]
@@ -62,18 +68,21 @@ pub(crate) struct Victims {
 
 pub(crate) struct MemoryStore {
     shard: usize,
-    index: Arc<HitIndex<Entry>>,
+    index: Arc<HitIndex>,
     ledger: Arc<Ledger>,
-    arena: Arena,
-    /// Pays for the arena's pages in use.
-    pages: Charge,
-    residents: Slab<Resident>,
-    /// The most residents since the heap was last trimmed.
-    peak_len: usize,
-    /// Each resident's last use as of when it was queued, and its slot.
-    recency: BTreeSet<(u64, usize)>,
-    partitions_by_rdd: BTreeMap<u32, usize>,
-    expiries: BTreeSet<(u64, BlockId)>,
+    pub payloads: Arc<Mutex<Payloads>>,
+    residents: Slots<Resident>,
+    /// The slot that defragmenting has reached, and the waste that it last left.
+    defragmenting: Option<usize>,
+    waste_left: u64,
+    recency: Recency,
+    /// The spills and scans under way, which need the residents to keep their slots.
+    spills: usize,
+    scans: usize,
+    /// The blocks that have come during a scan, perhaps into slots that it had passed.
+    newcomers: Vec<(SmolStr, Serial, Option<u64>)>,
+    /// The expiry and slot of each block that has one.
+    expiries: SortedPairs,
     /// The residents that are on disk too.
     on_disk: usize,
     /// The freed memory that stays resident beyond [`WARM_BYTES`], as last reported to the ledger.
@@ -84,11 +93,11 @@ pub(crate) struct MemoryStore {
     on_heap_bytes: u64,
     footprint_bytes: u64,
     /// Entries of values that have left the store, and that must be dropped on another thread.
-    retired: Vec<Arc<Entry>>,
+    retired: Vec<Entry>,
 }
 
 struct Resident {
-    entry: Arc<Entry>,
+    entry: Entry,
     queued_at: u64,
     rdd: Option<u32>,
 }
@@ -97,7 +106,7 @@ impl MemoryStore {
     /// The address space for the stores of all `shards`.
     pub fn address_space(budget: u64, shards: usize) -> Result<AddressSpace> {
         // One shard can take the whole budget while another still has as many freed pages warm.
-        let len = 2 * budget as usize + shards * 2 * WARM_BYTES;
+        let len = 2 * budget as usize + shards * 2 * (WARM_BYTES + WARM_ENTRY_BYTES);
         AddressSpace::new(len)
             .map_err(|cause| Error::io("reserve address space for the memory budget", cause))
     }
@@ -105,7 +114,7 @@ impl MemoryStore {
     /// `owner` is woken when a reader lets go of a block that has left the store.
     pub fn new(
         shard: usize,
-        index: Arc<HitIndex<Entry>>,
+        index: Arc<HitIndex>,
         ledger: Arc<Ledger>,
         space: AddressSpace,
         owner: Waker,
@@ -113,14 +122,16 @@ impl MemoryStore {
         Self {
             shard,
             index,
-            pages: Charge::empty(&ledger),
+            payloads: Arc::new(Mutex::new(Payloads::new(shard, space, owner, &ledger))),
             ledger,
-            arena: Arena::elastic(space, owner),
-            residents: Slab::new(),
-            peak_len: 0,
-            recency: BTreeSet::new(),
-            partitions_by_rdd: BTreeMap::new(),
-            expiries: BTreeSet::new(),
+            residents: Slots::new(),
+            defragmenting: None,
+            waste_left: 0,
+            recency: Recency::default(),
+            spills: 0,
+            scans: 0,
+            newcomers: Vec::new(),
+            expiries: SortedPairs::default(),
             on_disk: 0,
             spare_bytes: 0,
             idle_bytes: 0,
@@ -143,17 +154,18 @@ impl MemoryStore {
     /// Notes whether a resident is on disk too. A new one is not.
     pub fn set_on_disk(&mut self, entry: &Entry, is_on_disk: bool) {
         self.on_disk += usize::from(is_on_disk);
-        self.on_disk -= usize::from(entry.is_on_disk.swap(is_on_disk, Relaxed));
+        self.on_disk -= usize::from(entry.swap_is_on_disk(is_on_disk));
     }
 
     #[inline]
     pub fn next_expiry(&self) -> Option<u64> {
-        self.expiries.first().map(|(expiry, _)| *expiry)
+        self.expiries.next(None).map(|(expiry, _)| expiry)
     }
 
     /// The block that expires first, if it has by `now`.
     pub fn first_expired(&self, now: u64) -> Option<BlockId> {
-        self.expiries.first().filter(|(expiry, _)| *expiry <= now).map(|(_, id)| id.clone())
+        let (_, slot) = self.expiries.next(None).filter(|&(expiry, _)| expiry <= now)?;
+        BlockId::new(self.entry(slot as usize).id()).ok()
     }
 
     pub fn payload_bytes(&self) -> u64 {
@@ -164,19 +176,31 @@ impl MemoryStore {
         self.on_heap_bytes
     }
 
-    pub fn entries(&self) -> impl Iterator<Item = &Entry> {
-        self.residents.iter().map(|(_, resident)| &*resident.entry)
+    /// Starts a scan, and gives the number of slots that it must [`visit`](Self::visit).
+    pub fn begin_scan(&mut self) -> usize {
+        self.scans += 1;
+        self.residents.end()
+    }
+
+    pub fn visit(&self, slots: Range<usize>) -> impl Iterator<Item = &Entry> {
+        slots.filter_map(|slot| Some(&self.residents.get(slot)?.entry))
+    }
+
+    /// Gives the id, version and expiry of each block that the scan may have missed.
+    pub fn end_scan(&mut self) -> Vec<(SmolStr, Serial, Option<u64>)> {
+        self.scans -= 1;
+        if self.scans == 0 { std::mem::take(&mut self.newcomers) } else { self.newcomers.clone() }
     }
 
     pub fn has_retired(&self) -> bool {
         !self.retired.is_empty()
     }
 
-    pub fn take_retired(&mut self) -> Vec<Arc<Entry>> {
+    pub fn take_retired(&mut self) -> Vec<Entry> {
         std::mem::take(&mut self.retired)
     }
 
-    pub fn entry(&self, slot: usize) -> &Arc<Entry> {
+    pub fn entry(&self, slot: usize) -> &Entry {
         &self.residents[slot].entry
     }
 
@@ -187,8 +211,8 @@ impl MemoryStore {
     /// Takes back what readers have let go of. Freed memory stays resident while the budget has room
     /// for it, because faulting it in again costs more than copying a block into it.
     pub fn tidy(&mut self) {
-        self.collect();
-        self.release_overhead();
+        self.payloads.lock().collect();
+        self.renumber_slots();
         self.keep_spare(self.ledger.spare_share());
     }
 
@@ -203,36 +227,32 @@ impl MemoryStore {
     }
 
     fn keep_spare(&mut self, most: u64) {
-        self.arena.trim(WARM_BYTES + most as usize);
-        let spare = self.arena.warm_bytes().saturating_sub(WARM_BYTES) as u64;
+        let Payloads { arena, entries, .. } = &mut *self.payloads.lock();
+        entries.trim(WARM_ENTRY_BYTES);
+        arena.trim(WARM_BYTES + most as usize);
+        let spare = arena.warm_bytes().saturating_sub(WARM_BYTES) as u64;
         self.ledger.change_spare(self.spare_bytes, spare);
         (self.spare_bytes, self.idle_bytes) = (spare, self.idle_bytes.min(spare));
     }
 
-    /// The budget that `demand` would take now.
-    pub fn cost(&mut self, demand: Demand) -> u64 {
-        self.collect();
-        (self.arena.cost(demand.payload) + demand.overhead) as u64
-    }
-
-    /// Allocates the memory for `demand`. `payment` must cover its [`cost`](Self::cost).
-    pub fn reserve(&mut self, demand: Demand, mut payment: Charge) -> Option<Reservation> {
-        let pieces = self.arena.allocate(demand.payload)?;
-        let unpaid = self.arena.used_bytes() as u64 - self.pages.bytes();
-        self.pages.take_from(&mut payment, unpaid);
-        payment.shrink_to(demand.overhead as u64);
-        Some(Reservation { pieces, overhead: payment })
-    }
-
     /// Makes `contents` the block `label.id`, in one step for readers.
-    pub fn commit(&mut self, label: Label<'_>, version: Serial, contents: Contents) -> Arc<Entry> {
-        let slot = self.residents.vacant_key();
-        let entry = Arc::new(Entry::new(label, version, contents, self.shard, slot));
-        let (queued_at, rdd) = (entry.last_used(), label.id.rdd());
-        self.residents.insert(Resident { entry: entry.clone(), queued_at, rdd });
-        self.recency.insert((queued_at, slot));
-        if let Some(rdd) = rdd {
-            *self.partitions_by_rdd.entry(rdd).or_default() += 1;
+    pub fn commit(&mut self, label: Label<'_>, version: Serial, contents: Contents) -> Entry {
+        let make_entry = self.payloads.lock().place_entry(label);
+        let entry = make_entry(contents);
+        self.adopt(entry.clone(), version);
+        entry
+    }
+
+    /// The same for an entry that has been made already.
+    pub fn adopt(&mut self, entry: Entry, version: Serial) {
+        entry.set_version(version);
+        self.enter(Resident {
+            entry: entry.clone(),
+            queued_at: entry.last_used(),
+            rdd: BlockKind::of(entry.id()).rdd(),
+        });
+        if self.scans > 0 {
+            self.newcomers.push((entry.id().into(), version, entry.expires_at()));
         }
         self.payload_bytes += entry.len() as u64;
         self.on_heap_bytes += heap_len(&entry);
@@ -240,10 +260,8 @@ impl MemoryStore {
         if let Some(replaced) = self.index.insert(entry.clone()) {
             self.forget(replaced.slot());
         }
-        self.expiries.extend(entry.expires_at().map(|expiry| (expiry, label.id.clone())));
-        self.peak_len = self.peak_len.max(self.len());
+
         self.publish();
-        entry
     }
 
     /// Removes a block. Readers that hold it keep its bytes.
@@ -257,24 +275,25 @@ impl MemoryStore {
         if !self.index.remove(self.entry(slot), true) {
             return false;
         }
-        if let Some(entry) = self.forget(slot).and_then(Arc::into_inner) {
-            proceeds.absorb(entry.into_charge());
-        }
-        self.arena.collect();
-        let freed = self.pages.bytes() - self.arena.used_bytes() as u64;
-        proceeds.take_from(&mut self.pages, freed);
+        let entry = self.forget(slot);
+        // A caller that allocated in between would return the freed pages to the budget.
+        let mut payloads = self.payloads.lock();
+        entry.and_then(Entry::into_charge).into_iter().for_each(|charge| proceeds.absorb(charge));
+        payloads.collect_into(proceeds);
         true
     }
 
     /// Takes a block out of the eviction order while it is spilled, or puts it back in its place.
     /// Every put would otherwise walk past all the others' victims.
     pub fn set_aside(&mut self, slot: usize, aside: bool) {
-        let place = (self.residents[slot].queued_at, slot);
+        let Resident { queued_at, rdd, .. } = self.residents[slot];
         if aside {
-            self.recency.remove(&place)
+            self.recency.remove((queued_at, slot as u64), rdd);
+            self.spills += 1;
         } else {
-            self.recency.insert(place)
-        };
+            self.recency.insert((queued_at, slot as u64));
+            self.spills -= 1;
+        }
     }
 
     /// The least recently used blocks whose eviction would free `wanted` bytes for `demand`, or all
@@ -285,80 +304,96 @@ impl MemoryStore {
         demand: Demand,
         mut may_evict: impl FnMut(&Entry) -> bool,
     ) -> Victims {
-        self.collect();
-        let mut victims = Victims::default();
-        // Caching an RDD that is larger than memory would otherwise scan it all for each partition.
-        if demand.rdd.and_then(|rdd| self.partitions_by_rdd.get(&rdd))
-            == Some(&self.residents.len())
-        {
-            return victims;
-        }
-        let (mut forecast, mut overhead) = (self.arena.forecast(demand.payload), 0);
-        let (started, mut walk) = (stamp::now(), self.recency.range(..));
+        let mut payloads = self.payloads.lock();
+        payloads.collect();
+        let (mut forecast, mut overhead) = (payloads.arena.forecast(demand.payload), 0);
+        let (started, mut last, mut victims) = (stamp::now(), None, Victims::default());
         while victims.gain < wanted
-            && let Some(&(queued_at, slot)) = walk.next()
+            && let Some(place @ (queued_at, slot)) = self.recency.next(last, demand.rdd)
         {
-            let resident = &mut self.residents[slot];
+            last = Some(place);
+            let resident = &mut self.residents[slot as usize];
             let last_used = resident.entry.last_used();
+            if let Some(rdd) = resident.rdd.filter(|&rdd| Some(rdd) == demand.rdd) {
+                self.recency.pass_over(place, rdd);
+                continue;
+            }
             // An entry that was read since it was queued moves to its new place. It moves once per
             // walk, or busy readers could keep the walk going for ever.
             if last_used > queued_at && queued_at < started {
                 resident.queued_at = last_used;
-                self.recency.remove(&(queued_at, slot));
+                self.recency.remove(place, resident.rdd);
                 self.recency.insert((last_used, slot));
-                walk = self.recency.range((queued_at, slot)..);
                 continue;
             }
-            let protected = resident.rdd.is_some() && resident.rdd == demand.rdd;
-            if protected || is_pinned(&resident.entry) || !may_evict(&resident.entry) {
+            if is_pinned(&resident.entry) || !may_evict(&resident.entry) {
                 continue;
             }
             resident.entry.arena_pieces().iter().for_each(|piece| forecast.add(piece));
-            overhead += resident.entry.charge.bytes();
-            victims.slots.push(slot);
+            overhead += resident.entry.charged_bytes();
+            victims.slots.push(slot as usize);
             victims.gain = forecast.gain_bytes() as u64 + overhead;
         }
         victims
     }
 
-    /// Frees the heap that removed entries took. Their budget can now pay for arena pages, so the
-    /// process would otherwise exceed it.
-    fn release_overhead(&mut self) {
-        // A spill holds on to its victim's slot.
-        let is_spilling = self.recency.len() < self.len();
-        if !is_spilling && self.residents.capacity() > 4 * self.len() + heap::WORTHWHILE_ENTRIES {
-            self.residents.compact(|resident, from, to| {
-                resident.entry.move_to(to);
-                self.recency.remove(&(resident.queued_at, from));
-                self.recency.insert((resident.queued_at, to))
-            });
+    /// Moves some small blocks from sparse pages into fuller ones, if removals have left many cells free. It
+    /// says whether it should be called again.
+    pub fn defragment(&mut self) -> bool {
+        let mut payloads = self.payloads.lock();
+        let waste = payloads.wasted_bytes();
+        self.waste_left = self.waste_left.min(waste);
+        let is_due =
+            waste - self.waste_left >= LEAST_WASTE_BYTES.max(self.footprint_bytes / WASTE_FRACTION);
+        let Some(first) = self.defragmenting.or(is_due.then_some(0)) else { return false };
+        for slot in first..first + DEFRAGMENT_BATCH {
+            if let Some(Resident { entry, .. }) = self.residents.get(slot)
+                && !is_pinned(entry)
+                && let Some((piece, cell)) = payloads.better_places(entry)
+            {
+                // The slot that is freed last is used first, so the entry gets its own back.
+                let resident = self.residents.remove(slot);
+                let entry =
+                    self.index.relocate(resident.entry, |entry| entry.relocate(piece, cell));
+                self.residents.insert(Resident { entry, ..resident });
+            }
         }
-        if self.peak_len - self.len() > heap::WORTHWHILE_ENTRIES.max(self.peak_len / 8) {
-            self.peak_len = self.len();
-            heap::trim_soon();
+        self.defragmenting =
+            Some(first + DEFRAGMENT_BATCH).filter(|&next| next < self.residents.end());
+        if self.defragmenting.is_none() {
+            payloads.collect();
+            self.waste_left = payloads.wasted_bytes();
+        }
+        true
+    }
+
+    /// Frees the slots of blocks that have gone. Their budget can now pay for payloads, so the process
+    /// would otherwise exceed it.
+    fn renumber_slots(&mut self) {
+        if self.spills + self.scans == 0 && self.residents.end() > 4 * self.len() + LEAST_FREE_SLOTS
+        {
+            (self.recency, self.expiries) = Default::default();
+            self.defragmenting = self.defragmenting.and(Some(0));
+            self.residents.drain().for_each(|resident| self.enter(resident));
         }
     }
 
-    fn collect(&mut self) {
-        self.arena.collect();
-        self.pages.shrink_to(self.arena.used_bytes() as u64);
+    /// Gives a resident a slot, and its places in the orders of use and expiry.
+    fn enter(&mut self, resident: Resident) {
+        let (queued_at, expires_at) = (resident.queued_at, resident.entry.expires_at());
+        let slot = self.residents.insert(resident);
+        self.entry(slot).move_to(slot);
+        self.recency.insert((queued_at, slot as u64));
+        expires_at.map(|expiry| self.expiries.insert((expiry, slot as u64)));
     }
 
     /// Drops the owner's records of an entry that has left the index, and returns it unless it is
     /// retired.
-    fn forget(&mut self, slot: usize) -> Option<Arc<Entry>> {
+    fn forget(&mut self, slot: usize) -> Option<Entry> {
         let Resident { entry, queued_at, rdd } = self.residents.remove(slot);
-        self.recency.remove(&(queued_at, slot));
-        if let Some(rdd) = rdd
-            && let Some(partitions) = self.partitions_by_rdd.get_mut(&rdd)
-        {
-            *partitions -= 1;
-            if *partitions == 0 {
-                self.partitions_by_rdd.remove(&rdd);
-            }
-        }
+        self.recency.remove((queued_at, slot as u64), rdd);
         if let Some(expiry) = entry.expires_at() {
-            self.expiries.remove(&(expiry, entry.label().id.clone()));
+            self.expiries.remove((expiry, slot as u64));
         }
         self.set_on_disk(&entry, false);
         self.payload_bytes -= entry.len() as u64;
@@ -388,8 +423,11 @@ impl Drop for MemoryStore {
             self.index.remove(&resident.entry, false);
         }
         self.ledger.publish(self.shard, 0);
-        self.arena.collect();
-        self.arena.trim(0);
+        let mut payloads = self.payloads.lock();
+        payloads.collect();
+        payloads.arena.trim(0);
+        payloads.entries.trim(0);
+        drop(payloads);
         self.keep_spare(0);
     }
 }

@@ -2,14 +2,16 @@
 //!
 //! A shard is a plain future, which [`run`] makes. It is given its I/O and its clock, and knows nothing of
 //! threads. A request comes through the `mailbox`, the `reactor` dispatches it, and one of the `ops` carries
-//! it out, with memory from the `budget`.
+//! it out, with memory from the `budget`. Most reads and small puts need no wait for it: they are `direct`.
 //!
 //! The engine starts the shards, and reaches them only through [`Shared`].
 
 mod budget;
+mod direct;
 mod key_locks;
 mod mailbox;
 mod ops;
+mod per_thread;
 mod reactor;
 mod report;
 mod request;
@@ -25,6 +27,7 @@ use std::task::Poll;
 
 use futures_util::FutureExt;
 
+pub(crate) use self::direct::{ColdRead, DirectPut, DirectReads, Lookup};
 pub(crate) use self::mailbox::{Answer, Mailbox, Weight, shard_panicked};
 use self::reactor::{dispatch, ticks};
 pub(crate) use self::report::Report;
@@ -53,6 +56,7 @@ pub(crate) async fn run(
     let life = async {
         let shard = Shard::open(shared.clone(), info, roots, &io).await?;
         let requests = async {
+            shard.open_to_callers();
             started();
             dispatch::serve(&shard, clock).await
         };
@@ -60,8 +64,9 @@ pub(crate) async fn run(
         shard.shared.leave_report(shard.report(0));
         outcome
     };
-    let outcome =
-        AssertUnwindSafe(ticks::drive(&mailbox, &io, settings, life)).catch_unwind().await;
+    let outcome = AssertUnwindSafe(ticks::drive(&mailbox, &io, settings.busy_poll, life))
+        .catch_unwind()
+        .await;
     let outcome = outcome.unwrap_or_else(|_| Err(shard_panicked()));
     mailbox.shut_down(outcome.as_ref().err().cloned());
     if let Err(error) = &outcome {

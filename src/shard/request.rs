@@ -7,8 +7,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
+use super::per_thread::Fence;
 use super::report::Report;
-use crate::memory::{Charge, Contents, Demand, Entry, HitIndex, Label, Reservation};
+use crate::memory::{
+    Charge, Contents, Demand, Entry, HitIndex, Label, PendingWrite, Queued, Reservation,
+};
 use crate::serial::Serial;
 use crate::single_flight::Validity;
 use crate::stats::{Finding, Latency, ShardStats};
@@ -20,12 +23,12 @@ pub(crate) enum Request {
     Get(Target, Extent, Reply<Option<Block>>),
     Status(Target, Reply<Option<BlockStatus>>),
     /// Replies whether the block was stored.
-    Put {
-        put: Put,
-        data: Bytes,
-        unsettled: Option<Unsettled>,
-        reply: Reply<bool>,
-    },
+    Put(Put, Bytes, Reply<bool>),
+    /// A put that has returned, with its bytes in memory already.
+    Adopt(Entry),
+    /// A put that has returned, having claimed its space in this directory.
+    Write(Arc<PendingWrite>, usize),
+    Promote(Box<Promotion>),
     Remove {
         target: Target,
         tier: Tier,
@@ -41,7 +44,7 @@ pub(crate) enum Request {
         reply: Reply<Vec<(BlockId, Serial)>>,
     },
 
-    GetFromMemory(Target, Reply<Option<Arc<Entry>>>),
+    GetFromMemory(Target, Reply<Option<Entry>>),
     GetFromDisk(Target, Reply<Option<Block>>),
     /// Memory for the caller to fill and commit.
     Reserve(Demand, Need, Reply<Option<Reservation>>),
@@ -92,9 +95,8 @@ impl Request {
         use Request::*;
         match self {
             Get(..) | GetFromDisk(..) | Open(..) => Some(|stats| &mut stats.get_latency),
-            Put { .. } | CommitContents(..) | CommitFile(..) | CommitUpload(..) => {
-                Some(|stats| &mut stats.put_latency)
-            }
+            Put(..) | Adopt(..) | Write(..) | CommitContents(..) | CommitFile(..)
+            | CommitUpload(..) => Some(|stats| &mut stats.put_latency),
             Remove { .. } => Some(|stats| &mut stats.remove_latency),
             _ => None,
         }
@@ -112,6 +114,24 @@ pub(crate) struct Put {
     pub target: Target,
     pub options: PutOptions,
     pub when_present: WhenPresent,
+    /// Tells callers that it is under way.
+    pub(super) queued: (Arc<HitIndex>, Queued),
+}
+
+impl Drop for Put {
+    fn drop(&mut self) {
+        self.queued.0.dequeue(self.target.hash, self.queued.1);
+    }
+}
+
+/// A block that a caller has read from disk, and that belongs in memory.
+pub(crate) struct Promotion {
+    pub(super) target: Target,
+    pub(super) version: Serial,
+    pub(super) expires_at: Option<u64>,
+    pub(super) is_protected: bool,
+    pub(super) block: Block,
+    pub(super) _fence: Option<Fence>,
 }
 
 #[derive(Clone)]
@@ -232,18 +252,6 @@ pub(crate) struct Offer {
     pub(super) was_busy: bool,
 }
 
-/// A put that has been accepted, and has not taken effect yet.
-pub(crate) struct Unsettled {
-    pub(super) hits: Arc<HitIndex<Entry>>,
-    pub(super) hash: u64,
-}
-
-impl Drop for Unsettled {
-    fn drop(&mut self) {
-        self.hits.settle(self.hash);
-    }
-}
-
 impl Put {
     /// What its block takes of the budget, beside the payload.
     pub fn overhead(&self) -> usize {
@@ -251,15 +259,6 @@ impl Put {
     }
 
     pub(super) fn label(&self, expires_at: Option<u64>) -> Label<'_> {
-        let (Target { id, hash }, options) = (&self.target, &self.options);
-        Label {
-            id,
-            hash: *hash,
-            level: options.level,
-            metadata: &options.metadata,
-            shape: &options.shape,
-            expires_at,
-            is_protected: options.is_protected,
-        }
+        Label::new(&self.target.id, self.target.hash, &self.options, expires_at)
     }
 }

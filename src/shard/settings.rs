@@ -12,7 +12,8 @@ pub(crate) struct ShardSettings {
     pub memory_budget: u64,
     pub max_get_size: u64,
     pub busy_poll: Duration,
-    pub read_poll: Duration,
+    /// How many callers' threads may have a ring.
+    pub caller_rings: usize,
     pub access: Access,
     pub disk: DiskSettings,
 }

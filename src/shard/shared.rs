@@ -1,23 +1,25 @@
 //! What an engine's shards and callers share: routing, the memory index and the budget.
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use tokio::sync::{Mutex, OnceCell};
 
 use super::mailbox::Mailbox;
+use super::per_thread::PerThread;
 use super::report::Report;
-use super::request::{Extent, Target, Unsettled};
+use super::request::{Put, Target, WhenPresent};
 use super::settings::ShardSettings;
 use crate::arena::AddressSpace;
 use crate::barrier::Barrier;
-use crate::disk::Store;
-use crate::expiry::Calendar;
-use crate::io::Root;
-use crate::memory::{Entry, HitCounts, HitIndex, Ledger};
+use crate::disk::{Claims, DiskView, Store};
+use crate::expiry::{Calendar, system_time};
+use crate::io::{CallerRings, Root};
+use crate::memory::{Entry, HitIndex, Ledger, Payloads, Queued};
 use crate::single_flight::SingleFlight;
 use crate::stats::Finding;
-use crate::{Block, BlockId, Error, Result};
+use crate::{Block, BlockId, BlockStatus, Error, PutOptions, Result, StorageLevel};
 
 /// Enough that two threads seldom meet on one, few enough to stay in a core's cache.
 const STRIPES_PER_SHARD: usize = 32;
@@ -34,8 +36,11 @@ pub(crate) struct Shared {
     pub lost_dirs: Vec<Finding>,
     pub calendar: Calendar,
     pub(super) hasher: ahash::RandomState,
-    pub(super) hits: Arc<HitIndex<Entry>>,
-    pub(super) hit_counts: HitCounts,
+    pub(super) hits: Arc<HitIndex>,
+    /// Each shard sets its own once it serves.
+    pub(super) views: Vec<OnceLock<ShardView>>,
+    pub(super) per_thread: PerThread,
+    pub rings: CallerRings,
     /// What each shard had to report when it stopped serving.
     last_reports: parking_lot::Mutex<Vec<Option<Report>>>,
     pub ledger: Arc<Ledger>,
@@ -54,6 +59,15 @@ pub(crate) struct Shared {
     pub(super) address_space: OnceLock<Result<AddressSpace>>,
 }
 
+/// The parts of one shard that callers' threads use.
+pub(super) struct ShardView {
+    pub disk: DiskView,
+    pub claims: Claims,
+    pub payloads: Arc<parking_lot::Mutex<Payloads>>,
+    /// It is set before the shard takes its blocks out of the index, so that none seems absent.
+    pub has_ended: AtomicBool,
+}
+
 impl Shared {
     /// The only randomness that an engine uses: `entropy` names a new store, and `key` keys hashes.
     pub fn new(settings: ShardSettings, entropy: u128, key: u128) -> Self {
@@ -67,7 +81,9 @@ impl Shared {
             calendar: Calendar::system(),
             hasher: ahash::RandomState::with_seeds(low, high, low.rotate_left(32), !high),
             hits: Arc::new(HitIndex::new(STRIPES_PER_SHARD * shards.max(2))),
-            hit_counts: HitCounts::new(shards),
+            views: (0..shards).map(|_| OnceLock::new()).collect(),
+            per_thread: PerThread::new(shards),
+            rings: CallerRings::default(),
             last_reports: Vec::from_iter((0..shards).map(|_| None)).into(),
             ledger: Ledger::new(settings.memory_budget, shards),
             writer_buffers: Ledger::new(MIN_WRITER_BYTES.max(settings.memory_budget / 4), 1),
@@ -96,31 +112,37 @@ impl Shared {
         (&self.mailboxes[self.shard_of(id.as_str())], Target { hash: self.hash(id.as_str()), id })
     }
 
-    /// Answers a read on the calling thread, if the block is in memory. Otherwise its shard knows.
+    /// A put that its shard will decide.
+    pub fn queue_put(
+        &self,
+        target: Target,
+        options: PutOptions,
+        when_present: WhenPresent,
+        kind: Queued,
+    ) -> Put {
+        self.hits.enqueue(target.hash, kind);
+        Put { target, options, when_present, queued: (self.hits.clone(), kind) }
+    }
+
+    /// Waits for the promotions that this task's gets have left to the shards.
+    pub async fn pass_fences(&self) {
+        self.per_thread.row().pass_fences().await;
+    }
+
+    /// Lets the thread's other tasks run now and then, in a call that has not had to wait.
     #[inline]
-    pub fn hit(&self, name: &str, extent: Extent) -> Option<Result<Block>> {
-        let entry = self.pin(name, |entry| entry.values().is_none())?;
-        Some(match extent.resolve(entry.len() as u64, self.settings.max_get_size) {
-            Ok(range) => Ok(Block::in_memory(entry).narrowed(range)),
-            Err(error) => Err(error.during("get", entry.label().id)),
-        })
+    pub async fn cooperate(&self) {
+        if self.per_thread.row().should_yield() {
+            futures_lite::future::yield_now().await;
+        }
     }
 
-    /// A block that is in memory, whatever its size.
-    pub fn lend(&self, name: &str) -> Option<Block> {
-        self.pin(name, |entry| entry.values().is_none()).map(Block::in_memory)
-    }
-
-    pub fn size_in_memory(&self, name: &str) -> Option<u64> {
-        let hash = self.hash(name);
-        let size = |entry: &Arc<Entry>| self.is_alive(entry).then(|| entry.len() as u64);
-        self.hits.is_settled(hash).then(|| self.hits.inspect(hash, name, size))??
-    }
-
-    /// Sends reads of `target` to its shard, where they queue behind a put that nobody waits for.
-    pub fn unsettle(&self, target: &Target) -> Unsettled {
-        self.hits.unsettle(target.hash);
-        Unsettled { hits: self.hits.clone(), hash: target.hash }
+    /// `None` if the shard does not serve, and its callers must learn why from its mailbox.
+    #[inline]
+    pub(super) fn view(&self, shard: usize) -> Option<&ShardView> {
+        let view =
+            self.views[shard].get().filter(|view| !view.has_ended.load(Ordering::Acquire))?;
+        (!self.mailboxes[shard].is_closing()).then_some(view)
     }
 
     pub fn close(&self) {
@@ -153,28 +175,20 @@ impl Shared {
         self.opened().map_or(&[], |store| &store.dirs.roots)
     }
 
-    #[inline]
-    pub(super) fn pin_hashed(&self, hash: u64, name: &str) -> Option<Arc<Entry>> {
-        self.use_entry(hash, name, |_| true)
-    }
-
-    #[inline]
-    pub fn pin(&self, name: &str, wanted: impl FnOnce(&Entry) -> bool) -> Option<Arc<Entry>> {
-        let hash = self.hash(name);
-        self.hits.is_settled(hash).then(|| self.use_entry(hash, name, wanted))?
-    }
-
-    #[inline]
-    fn use_entry(
+    /// The status of a block that has these copies. It is `None` also if they have expired.
+    pub(super) fn status(
         &self,
-        hash: u64,
-        name: &str,
-        wanted: impl FnOnce(&Entry) -> bool,
-    ) -> Option<Arc<Entry>> {
-        let entry = self.hits.pin_if(hash, name, |entry| wanted(entry) && self.is_alive(entry))?;
-        self.hit_counts.count(entry.shard());
-        entry.touch();
-        Some(entry)
+        in_memory: Option<Summary>,
+        on_disk: Option<Summary>,
+    ) -> Option<BlockStatus> {
+        let (size, level, expires_at) = on_disk.or(in_memory)?;
+        (!self.calendar.has_passed(expires_at)).then(|| BlockStatus {
+            size,
+            level,
+            in_memory: in_memory.is_some(),
+            on_disk: on_disk.is_some(),
+            expires_at: expires_at.map(|at| system_time(self.calendar.to_system_clock(at))),
+        })
     }
 
     #[inline]
@@ -190,4 +204,11 @@ impl Shared {
     pub fn opened(&self) -> Option<&Store> {
         self.store.get()?.as_deref().ok()
     }
+}
+
+/// The size, level and expiry of one copy of a block.
+pub(super) type Summary = (u64, StorageLevel, Option<u64>);
+
+pub(super) fn summary(entry: &Entry) -> Summary {
+    (entry.len() as u64, entry.level(), entry.expires_at())
 }

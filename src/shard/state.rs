@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::task::Waker;
 use std::time::Instant;
 
@@ -9,9 +10,9 @@ use super::key_locks::KeyLocks;
 use super::report::Report;
 use super::request::{Put, Target};
 use super::settings::{ShardInfo, ShardSettings};
-use super::shared::Shared;
+use super::shared::{ShardView, Shared, summary};
 use crate::disk::{Attributes, Copies, DiskStore, Found, Serial, Store};
-use crate::expiry::system_time;
+
 use crate::io::{Io, Root};
 use crate::memory::{Entry, Label, MemoryStore};
 use crate::stats::ShardStats;
@@ -65,6 +66,27 @@ impl Shard {
         })
     }
 
+    /// Lets callers answer what they can on their own threads.
+    pub fn open_to_callers(&self) {
+        let ((disk, claims), payloads) =
+            (self.disk.for_callers(), self.memory.borrow().payloads.clone());
+        self.shared.views[self.index].get_or_init(|| ShardView {
+            disk,
+            claims,
+            payloads,
+            has_ended: false.into(),
+        });
+    }
+
+    /// Finds a block in memory for a reader.
+    pub fn pin(&self, target: &Target) -> Option<Entry> {
+        let entry = self.shared.hits.inspect(target.hash, target.id.as_str(), Entry::clone);
+        let entry = entry.filter(|entry| self.shared.is_alive(entry))?;
+        self.count(|stats| stats.memory_hits += 1);
+        entry.touch();
+        Some(entry)
+    }
+
     /// The label of a block that is stored now.
     pub fn label<'a>(&self, put: &'a Put) -> Label<'a> {
         put.label(put.options.ttl.map(|ttl| self.shared.calendar.after(ttl)))
@@ -72,17 +94,8 @@ impl Shard {
 
     /// `None` also for a block that has expired, and has not been reclaimed yet.
     pub fn describe(&self, target: &Target) -> Option<BlockStatus> {
-        let describe = |it: &Arc<Entry>| (it.len() as u64, it.label().level, it.expires_at());
-        let in_memory = self.shared.hits.inspect(target.hash, target.id.as_str(), describe);
-        let on_disk = self.disk.index.describe(&target.id);
-        let (size, level, expires_at) = on_disk.or(in_memory)?;
-        (!self.shared.calendar.has_passed(expires_at)).then(|| BlockStatus {
-            size,
-            level,
-            in_memory: in_memory.is_some(),
-            on_disk: on_disk.is_some(),
-            expires_at: expires_at.map(|at| system_time(self.shared.calendar.to_system_clock(at))),
-        })
+        let in_memory = self.shared.hits.inspect(target.hash, target.id.as_str(), summary);
+        self.shared.status(in_memory, self.disk.index.describe(&target.id))
     }
 
     /// The block's version, even if it has expired.
@@ -122,7 +135,7 @@ impl Shard {
     pub fn report(&self, queue_depth: usize) -> Report {
         self.memory.borrow_mut().tidy();
         let (memory, dirs) = (self.memory.borrow(), self.disk.index.usage());
-        let stats = ShardStats {
+        let mut stats = ShardStats {
             cpu: self.info.cpu,
             blocks: (self.disk.index.len() + memory.only_copies()) as u64,
             memory_blocks: memory.len() as u64,
@@ -130,14 +143,15 @@ impl Shard {
             on_heap_bytes: memory.on_heap_bytes(),
             disk_blocks: self.disk.index.len() as u64,
             disk_bytes: self.disk.index.payload_bytes(),
-            memory_hits: self.shared.hit_counts.of(self.index),
+
             disk_evictions: dirs.iter().map(|dir| dir.evictions).sum(),
             compactions: dirs.iter().map(|dir| dir.compactions).sum(),
             queue_depth: queue_depth as u64,
             dirs,
             ..self.counters.borrow().clone()
         };
-        let (findings, dir_latency) = (self.disk.recovery.findings(), self.disk.latency());
+        let (findings, mut dir_latency) = (self.disk.recovery.findings(), self.disk.latency());
+        self.shared.per_thread.add_to(self.index, &mut stats, &mut dir_latency);
         Report { stats, info: self.info.clone(), findings, dir_latency }
     }
 }
@@ -146,6 +160,15 @@ impl Shard {
 pub(super) fn attributes(label: Label<'_>) -> Attributes<'_> {
     let Label { level, metadata, shape, expires_at, is_protected, .. } = label;
     Attributes { level, metadata, shape, expires_at, is_protected, version: None }
+}
+
+impl Drop for Shard {
+    fn drop(&mut self) {
+        if let Some(view) = self.shared.views[self.index].get() {
+            view.has_ended.store(true, Ordering::Release);
+            view.disk.release();
+        }
+    }
 }
 
 impl Copies for Shard {

@@ -1,5 +1,6 @@
 //! One engine on a simulated machine: its shards, its callers and the disk, taking random turns.
 
+use std::future::poll_fn;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
@@ -11,16 +12,16 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::future::{LocalBoxFuture, join_all};
-use futures_util::{FutureExt, TryFutureExt};
-use tokio::sync::oneshot;
+use futures_util::{FutureExt, StreamExt, TryFutureExt, stream};
+use tokio::sync::{mpsc, oneshot};
 
 use crate::disk::remembered_quota;
 use crate::engine::Engine;
 use crate::engine::config::host::Host;
 use crate::engine::config::plan::Plan;
 use crate::engine::runtime::launcher::Threads;
-use crate::io::Root;
 use crate::io::sim::{Machine, Step, VirtualClock};
+use crate::io::{Io, Root, SimulatedRead};
 use crate::shard::{self, ShardInfo, Shared};
 use crate::stats::IoPath;
 use crate::{Config, Result};
@@ -119,6 +120,9 @@ impl Process {
             starts.push(start);
             ends.push(end.unwrap_or_else(|_| unreachable!("a shard reports its end")));
         }
+        let (io, (sender, reads)) = (machine.io(), mpsc::unbounded_channel());
+        shared.rings.simulated.get_or_init(|| sender);
+        shards.push(Task { future: serve_callers(io, reads).boxed_local(), woken: Flag::raised() });
         Self {
             engine: Engine::new(shared, Threads::default()),
             machine: machine.clone(),
@@ -210,4 +214,22 @@ impl Process {
         assert!(shared.ledger.used() <= shared.settings().memory_budget, "over the budget");
         ControlFlow::Continue(true)
     }
+}
+
+/// Stands in for the callers' rings. Like them, it finishes a read whose caller has gone.
+async fn serve_callers(io: Io, mut reads: mpsc::UnboundedReceiver<SimulatedRead>) {
+    let read = async |(file, offset, buffer, reply): SimulatedRead| {
+        if let Ok(filled) = io.read(&file, offset, buffer).await {
+            let _ = reply.send(filled);
+        }
+    };
+    let mut all = pin!(
+        stream::poll_fn(|cx| reads.poll_recv(cx)).map(&read).buffer_unordered(usize::MAX).count()
+    );
+    poll_fn(|cx| {
+        let polled = all.poll_unpin(cx).map(drop);
+        io.drive(cx).expect("the simulated back end does not break");
+        polled
+    })
+    .await
 }

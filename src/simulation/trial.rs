@@ -254,6 +254,7 @@ impl Trial<'_> {
             machine: &self.machine,
             random: self.random.borrow_mut().fork(),
             narrates: self.narrates,
+            impatience: self.scenario.impatience,
         };
         let ids = 0..self.scenario.ids.len();
 
@@ -293,7 +294,8 @@ impl Trial<'_> {
         process.run(clients, watch)?;
 
         if life.ending == Ending::Drain {
-            let remove = async |id| client().act(Action::Remove, id).await;
+            let remove =
+                async |id| Client { impatience: 0.0, ..client() }.act(Action::Remove, id).await;
             process.run(join_all(ids.map(&remove)), watch)?;
         }
         if matches!(life.ending, Ending::CrashAtRest | Ending::Drain) {

@@ -26,6 +26,8 @@ pub(super) struct Client<'a> {
     pub machine: &'a Machine,
     pub random: Rng,
     pub narrates: bool,
+    /// The share of its futures that it drops early.
+    pub impatience: f32,
 }
 
 impl Client<'_> {
@@ -251,10 +253,11 @@ impl Client<'_> {
         }
     }
 
-    /// Ends a write whose answer was dropped. A later request for its id queues behind it.
+    /// Ends a write whose answer was dropped. This read always goes to the shard, and queues behind it.
     async fn wait_out(&self, id: usize, ticket: Ticket) {
-        if self.excused(self.engine.status(&self.scenario.ids[id]).await).is_some() {
-            self.model.borrow_mut().end(ticket);
+        match self.engine.disk_store().get_bytes(&self.scenario.ids[id]).await {
+            Ok(_) => _ = self.model.borrow_mut().end(ticket),
+            Err(error) => self.model.borrow_mut().excuse_read(id, &error),
         }
     }
 
@@ -392,7 +395,7 @@ impl Client<'_> {
 
     /// `None` if the future was dropped unfinished.
     async fn impatiently<T>(&mut self, future: impl Future<Output = T>) -> Option<T> {
-        if self.random.f32() >= self.scenario.impatience {
+        if self.random.f32() >= self.impatience {
             return Some(future.await);
         }
         or(future.map(Some), self.pause().map(|()| None)).await

@@ -62,11 +62,13 @@ impl Latency {
 
     pub(crate) fn merged<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
         let mut all = Self::default();
-        for part in parts {
-            all.total_nanos = all.total_nanos.wrapping_add(part.total_nanos);
-            part.buckets.iter().enumerate().for_each(|(bucket, &count)| all.add(bucket, count));
-        }
+        parts.for_each(|part| all.merge(part));
         all
+    }
+
+    pub(crate) fn merge(&mut self, other: &Self) {
+        self.total_nanos = self.total_nanos.wrapping_add(other.total_nanos);
+        other.buckets.iter().enumerate().for_each(|(bucket, &count)| self.add(bucket, count));
     }
 
     /// Each bucket's upper bound, and how many operations it has gained since `earlier`.

@@ -124,7 +124,7 @@ pub struct ShardStats {
     pub queue_depth: u64,
     /// Requests whose callers wait for room in its queue.
     pub waiting: u64,
-    /// Reads that reached it, from when it took them up. Memory hits seldom do.
+    /// Reads from its disk, and any others that reached it. Memory hits and misses seldom do.
     pub get_latency: Latency,
     /// Puts and commits, from when it took them up.
     pub put_latency: Latency,

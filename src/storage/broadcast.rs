@@ -79,7 +79,7 @@ impl<T: HeapSize + Send + Sync + 'static, S: Serializer<T>> Broadcast<T, S> {
         let (engine, name) = (&self.pieces.engine, self.pieces.name("")?);
         let mut work = Some(|_| self.clone().reassemble(name.clone()));
         loop {
-            if let Some(entry) = engine.shared().pin(name.as_str(), |_| true) {
+            if let Some(entry) = engine.direct().pin(name.as_str(), |_| true) {
                 return BroadcastValue::of(SharedValues::of(entry)?, &name);
             }
             let fetched = engine.fetches().join(&name, &mut work).await?;

@@ -6,7 +6,7 @@ use uuid::Uuid;
 
 use crate::disk::is_safe_file_name;
 use crate::io::outside;
-use crate::shard::{Put, Request, Tier, Weight, WhenPresent};
+use crate::shard::{Request, Tier, Weight, WhenPresent};
 use crate::{BlockId, Engine, Error, PutOptions, Result};
 
 /// The layout of an engine's directories. Methods that are not `async` make a few system calls on
@@ -133,7 +133,7 @@ impl TempBlock {
             return refuse("a temp block cannot be committed under its own id");
         }
         let (put, path) =
-            (Put { target, options, when_present: WhenPresent::Keep }, self.path.clone());
+            (self.engine.queue_put(target, options, WhenPresent::Keep), self.path.clone());
         mailbox.call(Weight::Write(0), |reply| Request::CommitFile(put, path, reply)).await
     }
 }

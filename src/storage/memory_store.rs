@@ -1,7 +1,5 @@
 //! Spark's MemoryStore.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
 
 use super::serialized::{ByteSink, unroll_bytes};
@@ -128,7 +126,7 @@ impl MemoryStore {
         let Some(entry) = self.entry(id.as_ref()).await? else { return Ok(None) };
         match entry.values() {
             Some(values) => {
-                Err(wrong_type(Some(&*values.list()), "bytes").during("get", entry.label().id))
+                Err(wrong_type(Some(&*values.list()), "bytes").during("get", entry.id()))
             }
             None => Ok(Some(Block::in_memory(entry))),
         }
@@ -144,9 +142,6 @@ impl MemoryStore {
 
     /// The size of a block in memory: an estimate for typed values. Asking is not a use.
     pub async fn get_size(&self, id: impl AsRef<str>) -> Result<Option<u64>> {
-        if let Some(size) = self.0.shared().size_in_memory(id.as_ref()) {
-            return Ok(Some(size));
-        }
         Ok(self.0.status(id).await?.filter(|status| status.in_memory).map(|status| status.size))
     }
 
@@ -195,8 +190,8 @@ impl MemoryStore {
         Unroll::begin(&self.0, task, id, StorageLevel::MemoryOnly.into(), mode).await
     }
 
-    async fn entry(&self, id: &str) -> Result<Option<Arc<Entry>>> {
-        if let Some(entry) = self.0.shared().pin(id, |_| true) {
+    async fn entry(&self, id: &str) -> Result<Option<Entry>> {
+        if let Some(entry) = self.0.direct().pin(id, |_| true) {
             return Ok(Some(entry));
         }
         let (mailbox, target) = self.0.route(id)?;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes};
 
-use crate::shard::{Put, Request, Weight, WhenPresent};
+use crate::shard::{Request, Weight, WhenPresent};
 use crate::{
     Block, BlockId, BlockWriter, Engine, Error, ErrorKind, PutOptions, Result, StorageLevel,
 };
@@ -114,7 +114,7 @@ impl Engine {
         let options =
             PutOptions::new(StorageLevel::DiskOnly).protected().metadata(output.seal.clone());
         let (mailbox, target) = self.route_put(output.id.as_str(), 0, &options)?;
-        let put = Put { target, options, when_present: WhenPresent::Keep };
+        let put = self.queue_put(target, options, WhenPresent::Keep);
         let commit = |reply| Request::CommitFile(put, path, reply);
         output.or_winner(mailbox.call(Weight::Write(0), commit).await?).await
     }

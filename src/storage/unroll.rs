@@ -73,7 +73,7 @@ impl<'t> Unroll<'t> {
         Ok(Some(Self {
             grant: Grant { engine: engine.clone(), key },
             mailbox: mailbox.clone(),
-            put: Put { target, options, when_present: WhenPresent::Keep },
+            put: engine.queue_put(target, options, WhenPresent::Keep),
             mode,
             granted: 0,
             overhead: 0,

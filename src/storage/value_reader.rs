@@ -60,7 +60,7 @@ impl Engine {
         serializer: S,
     ) -> Result<Option<ValueReader<T, S>>> {
         let id = BlockId::new(id)?;
-        if let Some(entry) = self.shared().pin(id.as_str(), |entry| entry.values().is_some()) {
+        if let Some(entry) = self.direct().pin(id.as_str(), |entry| entry.values().is_some()) {
             return Ok(Some(ValueReader(Source::Shared(SharedValues::of(entry)?, 0))));
         }
         let Some(reader) = self.reader(&id).await? else { return Ok(None) };

@@ -57,11 +57,11 @@ pub(super) fn wrong_type(held: Option<&dyn ValueList>, wanted: &str) -> Error {
 /// A block's values, shared without a copy. Holding them pins the block in memory.
 pub struct SharedValues<T> {
     list: Arc<TypedList<T>>,
-    _pin: Option<Arc<Entry>>,
+    _pin: Option<Entry>,
 }
 
 impl<T: Send + Sync + 'static> SharedValues<T> {
-    pub(super) fn of(entry: Arc<Entry>) -> Result<Self> {
+    pub(super) fn of(entry: Entry) -> Result<Self> {
         let list = entry.values().map(Values::list);
         let typed =
             list.clone().and_then(|list| (list as Arc<dyn Any + Send + Sync>).downcast().ok());
@@ -69,7 +69,7 @@ impl<T: Send + Sync + 'static> SharedValues<T> {
             Some(list) => Ok(Self { list, _pin: Some(entry) }),
             None => {
                 let wanted = format!("values of type {}", type_name::<T>());
-                Err(wrong_type(list.as_deref(), &wanted).during("get", entry.label().id))
+                Err(wrong_type(list.as_deref(), &wanted).during("get", entry.id()))
             }
         }
     }

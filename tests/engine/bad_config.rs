@@ -95,7 +95,7 @@ fn zero_and_absurd_numbers() {
         (config().segment_size(0), "segment_size is 0"),
         (config().segment_size(u64::MAX), "segment_size"),
         (config().busy_poll(Duration::from_secs(2)), "busy_poll is 2s"),
-        (config().read_poll(Duration::from_secs(2)), "read_poll is 2s"),
+        (config().index_memory(1), "index_memory is 1"),
         (config().max_get_size(0), "max_get_size is 0"),
         (config().shards(1).pinning(Pinning::Cpus(vec![usize::MAX])), "not among those allowed"),
         (config().pinning(Pinning::Cpus(Vec::new())), "0 CPUs were named for 2 shards"),

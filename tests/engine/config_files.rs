@@ -18,7 +18,7 @@ fn every_key_sets_what_its_method_sets() {
         create_if_missing = false
         lock_timeout = "2m"
         busy_poll = "200us"
-        read_poll = "0s"
+        index_memory = "1G"
         shards = 2
         pinning = [4, 9]
         memory = "64M"
@@ -37,7 +37,7 @@ fn every_key_sets_what_its_method_sets() {
         .create_if_missing(false)
         .lock_timeout(Duration::from_secs(120))
         .busy_poll(Duration::from_micros(200))
-        .read_poll(Duration::ZERO)
+        .index_memory(1 << 30)
         .shards(2)
         .pinning(Pinning::Cpus(vec![4, 9]))
         .memory(64 << 20)

@@ -7,6 +7,7 @@ mod cache;
 mod cancellation;
 mod config_files;
 mod damage;
+mod direct;
 mod disk;
 mod interfaces;
 mod memory;

@@ -30,16 +30,16 @@ fn on_each_thread<T: Send>(work: impl Fn(usize) -> T + Sync) -> Vec<T> {
 
 /// A put or get of one value, between two ticks of a shared clock.
 #[derive(Clone, Copy, Debug)]
-struct Access {
-    value: usize,
-    is_put: bool,
-    start: usize,
-    end: usize,
+pub struct Access {
+    pub value: usize,
+    pub is_put: bool,
+    pub start: usize,
+    pub end: usize,
 }
 
 /// Gibbons and Korach's test for a register whose writes are all distinct. One value precedes
 /// another if any of its accesses ends before one of the other's starts.
-fn is_linearizable(history: &[Access]) -> bool {
+pub fn is_linearizable(history: &[Access]) -> bool {
     let puts: HashMap<_, _> =
         history.iter().filter(|it| it.is_put).map(|it| (it.value, it.start)).collect();
     let mut zones = HashMap::new();

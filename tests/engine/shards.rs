@@ -1,7 +1,6 @@
 //! The shards' threads: panics, code that runs on them, fairness and wake-ups.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
@@ -19,17 +18,6 @@ fn spawn_on<T: Send + 'static, F: Future<Output = T> + 'static>(
     make: impl FnOnce() -> F + Send + 'static,
 ) -> ShardTask<T> {
     block_on(engine.as_async().spawn_on(shard, make)).unwrap()
-}
-
-/// Holds a shard's thread still until the returned sender is dropped.
-fn freeze(engine: &Engine, shard: usize) -> mpsc::Sender<()> {
-    let ((thaw, thawed), (has_frozen, frozen)) = (mpsc::channel(), mpsc::channel());
-    spawn_on(engine, shard, move || async move {
-        has_frozen.send(()).unwrap();
-        thawed.recv().unwrap_err();
-    });
-    frozen.recv().unwrap();
-    thaw
 }
 
 /// A put's bytes are dropped by its shard, so these make that shard panic.
@@ -195,7 +183,8 @@ fn disk_io_and_timers_go_on_while_a_shard_is_flooded() {
             for _ in 0..2 {
                 scope.spawn(|| {
                     while !done.load(Ordering::Relaxed) {
-                        engine.get_many(["absent"; 4096]);
+                        engine.put_many(vec![("flood", ""); 4096], MemoryOnly);
+                        engine.get_many(["absent"; 64]);
                     }
                 });
             }
@@ -219,8 +208,7 @@ fn a_polling_shard_serves_disk_io_and_timers_and_stops() {
     for io in BACK_ENDS {
         for window in [Duration::from_micros(20), Duration::from_secs(1)] {
             let sandbox = Sandbox::new();
-            let engine =
-                open(sandbox.persistent().shards(1).io(io).busy_poll(window).read_poll(window));
+            let engine = open(sandbox.persistent().shards(1).io(io).busy_poll(window));
             assert_disk_io_completes(&engine);
             spawn_on(&engine, 0, || tokio::time::sleep(Duration::from_millis(1))).wait().unwrap();
             engine.stop().unwrap();
@@ -263,13 +251,13 @@ fn no_wake_up_is_lost_in_100_000_requests_with_idle_gaps() {
                     let id = ids_on(engine, shard).next().unwrap();
                     let mut rng = fastrand::Rng::with_seed(shard as u64);
                     for _ in 0..25_000 {
-                        assert!(engine.get(&id).unwrap().is_none());
+                        assert!(!engine.remove(&id).unwrap());
                         idle(&mut rng);
                     }
                 });
             }
         });
-        assert_eq!(total(engine, |shard| shard.misses), 50_000);
+        assert_eq!(total(engine, |shard| shard.remove_latency.count()), 50_000);
     }
 }
 

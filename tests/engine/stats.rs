@@ -35,7 +35,7 @@ fn work_is_counted_for_the_shard_and_the_directory_that_did_it() {
         ([it.blocks, it.memory_hits, it.disk_hits, it.misses, it.errors], timed)
     };
     assert_eq!(counts(0), ([0; 5], [0; 3]));
-    assert_eq!((counts(1), memory_hits), (([2, 200, 102, 100, 1], [202, 3, 1]), 200));
+    assert_eq!((counts(1), memory_hits), (([2, 200, 102, 100, 1], [102, 3, 1]), 200));
     let counts = |dir: usize| (dirs[dir].read_latency.count(), dirs[dir].usage.errors);
     assert_eq!([counts(0), counts(1)], [(0, 0), (100, 1)]);
     assert!(dirs[0].sync_latency.count() == 0 && dirs[1].sync_latency.count() >= 3);

@@ -78,6 +78,20 @@ fn a_store_of_100_000_blocks_needs_few_descriptors() {
 }
 
 #[test]
+fn a_caller_reads_segments_that_cannot_all_stay_open_without_the_shard() {
+    isolated(|dir| {
+        limit_descriptors(64);
+        let engine = open(small().dir(dir).shards(1).segment_size(64 << 10));
+        put_blocks(&engine, 0..200, 16 * KIB, DiskOnly);
+        engine.flush().unwrap();
+        assert!(files_ending(dir, "seg").len() > 64);
+        assert_blocks(&engine, 0..200, 16 * KIB);
+        let _thaw = freeze(&engine, 0);
+        (0..200).for_each(|it| assert_holds(&engine, &block_id(it), &payload(it, 16 * KIB)));
+    });
+}
+
+#[test]
 fn many_reads_at_once_in_sparks_layout_need_few_descriptors() {
     isolated(|dir| {
         limit_descriptors(256);
@@ -179,7 +193,8 @@ fn an_engine_gives_back_its_descriptors_and_threads() {
 /// Writes as fast as the engine admits blocks, and compares the peak with what it may take.
 fn flood(blocks: usize, size: usize) {
     const BUDGET: usize = 64 * MIB;
-    const PER_SHARD: usize = 32 * MIB;
+    // The I/O buffers, the queue and the warm pages, at their documented bounds.
+    const PER_SHARD: usize = 54 * MIB;
     const PER_BLOCK_ON_DISK: usize = 128;
     isolated(|dir| {
         let before = memory_figure("VmRSS");
@@ -253,5 +268,58 @@ fn resident_memory_is_bounded_when_large_blocks_take_the_place_of_tiny_ones() {
         assert!((0..1000).any(has_settled), "{} MiB", memory_figure("VmRSS") / MIB);
         remove_all(&engine);
         assert_eq!(engine.stats().unwrap().memory_used, 0);
+    });
+}
+
+#[test]
+#[ignore = "slow"]
+fn removed_blocks_leave_no_memory_behind() {
+    isolated(|dir| {
+        let engine = open(blockyard::Config::new().scratch().dir(dir).shards(2).memory(512 << 20));
+        // This touches the I/O buffers, which stay.
+        put_blocks(&engine, 0..64, MIB, DiskOnly);
+        let before = memory_figure("VmRSS");
+        for start in (0..1_000_000).step_by(10_000) {
+            put_blocks(&engine, start..start + 5000, 64, MemoryOnly);
+            put_blocks(&engine, start + 5000..start + 10_000, 64, DiskOnly);
+        }
+        assert!(memory_figure("VmRSS") > before + 120 * MIB);
+        remove_all(&engine);
+        wait_until(|| memory_figure("VmRSS") < before + 40 * MIB);
+    });
+}
+
+#[test]
+#[ignore = "slow"]
+fn small_blocks_that_outlive_their_neighbours_move_together() {
+    let sandbox = Sandbox::new();
+    let (engine, blocks) = (open(sandbox.scratch().memory(64 << 20)), 60_000);
+    put_blocks(&engine, 0..blocks, 500, MemoryOnly);
+    let used = || engine.stats().unwrap().memory_used;
+    let full = used();
+    for number in (0..blocks).filter(|number| number % 5 != 0) {
+        assert!(engine.remove(block_id(number)).unwrap());
+    }
+    wait_until(|| used() < full / 4);
+    assert_blocks(&engine, (0..blocks).step_by(5), 500);
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_index_takes_under_100_bytes_for_a_digest_and_goes_at_stop() {
+    isolated(|dir| {
+        let (engine, mut random) = (open(small().dir(dir)), fastrand::Rng::with_seed(1));
+        let mut put = |count| {
+            for _ in 0..count {
+                let digest = format!("{:032x}{:032x}", random.u128(..), random.u128(..));
+                engine.put(digest, "", DiskOnly).unwrap();
+            }
+            engine.flush().unwrap();
+            memory_figure("VmRSS")
+        };
+        let (before, after) = (put(200_000), put(600_000));
+        assert!(after - before < 100 * 600_000, "{} bytes each", (after - before) / 600_000);
+        engine.stop().unwrap();
+        assert!(memory_figure("VmRSS") < before);
     });
 }

@@ -207,6 +207,18 @@ pub fn remove_all(engine: &Engine) {
     }
 }
 
+/// Holds a shard's thread still until the returned sender is dropped.
+pub fn freeze(engine: &Engine, shard: usize) -> mpsc::Sender<()> {
+    let ((thaw, thawed), (has_frozen, frozen)) = (mpsc::channel(), mpsc::channel());
+    let hold = move || async move {
+        has_frozen.send(()).unwrap();
+        thawed.recv().unwrap_err();
+    };
+    futures_lite::future::block_on(engine.as_async().spawn_on(shard, hold)).unwrap();
+    frozen.recv().unwrap();
+    thaw
+}
+
 pub fn copy_tree(from: &Path, to: &Path) {
     fs::create_dir(to).unwrap();
     for path in tree(from) {

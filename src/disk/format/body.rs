@@ -13,7 +13,7 @@ pub(in crate::disk) const CHUNK: usize = 64 << 10;
 pub(in crate::disk) const SUM_LEN: usize = 4;
 
 /// A shape follows its length.
-pub(super) const SHAPE_PREFIX_LEN: usize = 2;
+pub(in crate::disk) const SHAPE_PREFIX_LEN: usize = 2;
 
 /// A shorter copy gains nothing from bypassing the cache.
 const UNCACHED_FROM_BYTES: usize = 16 << 10;

@@ -25,12 +25,12 @@ pub(super) const FORMAT_VERSION: u16 = 2;
 impl Serial {
     const LEN: usize = 12;
 
-    fn encode(self, out: &mut impl BufMut) {
+    pub(super) fn encode(self, out: &mut impl BufMut) {
         out.put_u32_le(self.epoch);
         out.put_u64_le(self.counter);
     }
 
-    fn decode(input: &mut &[u8]) -> Option<Self> {
+    pub(super) fn decode(input: &mut &[u8]) -> Option<Self> {
         Some(Self { epoch: input.try_get_u32_le().ok()?, counter: input.try_get_u64_le().ok()? })
     }
 }

@@ -9,7 +9,7 @@ use super::format::manifest::{Manifest, Member};
 use super::format::names::{self, MarkerState, SegmentName};
 use super::format::page::{CAPACITY, Catalog, Head, Kind};
 use super::format::{Extension, FileRef, Namespace, Put, Record, Seed, Serial, journal};
-use super::index::{Key, Location};
+use super::index::{Location, Name, unpack};
 use crate::arena::PAGE;
 use crate::fuzzing::target::{Target, take, take_counted};
 use crate::limits::{MAX_BLOCK_BYTES, MAX_ID_BYTES, MAX_METADATA_BYTES};
@@ -41,7 +41,7 @@ fn records(input: &[u8]) {
         assert!(put.size <= MAX_BLOCK_BYTES);
         assert!(usize::from(put.metadata_len) <= MAX_METADATA_BYTES || put.extension.is_some());
         let location = Location::new(record.version, 0, put);
-        assert_eq!((location.version(), location.extension()), (record.version, put.extension));
+        assert_eq!((location.version, location.extension()), (record.version, put.extension));
         assert_eq!(location.footprint(record.id), record.footprint());
         assert_eq!((location.layout(), location.level()), (put.layout(), put.level));
     }
@@ -215,9 +215,11 @@ fn ids(input: &[u8]) {
     let Ok(id) = BlockId::new(name) else {
         return assert!(name.is_empty() || name.len() > MAX_ID_BYTES);
     };
-    let [user, internal] = [Namespace::User, Namespace::Internal].map(|it| Key::new(it, name));
-    assert_eq!((user.user_name().as_deref(), user.internal_name()), (Some(name), None));
-    assert_eq!((internal.user_name(), internal.internal_name()), (None, Some(name)));
+    for namespace in [Namespace::User, Namespace::Internal] {
+        let mut printed = String::new();
+        let unpacked = Name { namespace, id: name }.with_key(|key| unpack(key, "", &mut printed));
+        assert_eq!(unpacked.map(|it| (it.namespace, it.id)), Some((namespace, name)));
+    }
     let printed = match id.kind() {
         BlockKind::Rdd { rdd, partition } => format!("rdd_{rdd}_{partition}"),
         BlockKind::Shuffle { shuffle: s, map, reduce } => format!("shuffle_{s}_{map}_{reduce}"),

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use super::table::Location;
+use super::location::Location;
 use crate::disk::context::Context;
 use crate::disk::format::{Layout, Namespace, Record, Serial, footprint, is_protected};
 
@@ -52,7 +52,7 @@ impl Ages {
         cache.set_holding(ctx.shard, self.evictable_bytes.get());
 
         let [_, next] = self.young_from.get();
-        if record.version >= next && old.is_none_or(|old| old.version() != record.version) {
+        if record.version >= next && old.is_none_or(|old| old.version != record.version) {
             self.put_since.update(|bytes| bytes + gained);
             if self.put_since.get() > self.evictable_bytes.get() / YOUNG_FRACTION {
                 self.young_from.set([next, record.version]);

@@ -1,17 +1,33 @@
-//! A block's id in 16 bytes, for an index that may hold many millions.
+//! Block ids packed into few bytes, for an index that may hold many millions.
+//!
+//! A key is a tag, the fields that the tag implies, and then any text that precedes them in the name. A name
+//! has exactly one key, so keys compare as their names do.
 
-use std::borrow::Cow;
 use std::fmt::Write;
-use std::hash::{Hash, Hasher};
+
+use smallvec::SmallVec;
+use uuid::Uuid;
+use uuid::fmt::Hyphenated;
 
 use crate::BlockId;
-use crate::disk::format::Namespace;
+use crate::disk::format::{Namespace, Record};
+use crate::limits::MAX_ID_BYTES;
 
-const INLINE_LEN: usize = 15;
+const TEXT: u8 = 0;
+const INTERNAL: u8 = 1;
+/// The name ends in hex digits. Their number of pairs follows, and then the pairs.
+const HEX: u8 = 2;
+/// The name ends in a UUID, whose 16 bytes follow.
+const UUID: u8 = 4;
+/// Added to either of those two if the digits are in upper case.
+const UPPER: u8 = 1;
+/// This tag and those after it stand for [`PATTERNS`], whose numbers follow as varints.
+const FIRST_PATTERN: u8 = 6;
+/// A shorter name is not worth the time that packing takes.
+const LEAST_PACKED_LEN: usize = 15;
+const LEAST_HEX_PAIRS: usize = 8;
+
 /// Spark's names, as the text before each number and after the last.
-///
-/// A tag below `INLINE_LEN` is the length of a name that follows. The next tags stand for these
-/// patterns, whose numbers follow as varints.
 const PATTERNS: [(&[&str], &str); 7] = [
     (&["rdd_", "_"], ""),
     (&["shuffle_", "_", "_"], ""),
@@ -22,6 +38,9 @@ const PATTERNS: [(&[&str], &str); 7] = [
     (&["input-", "-"], ""),
 ];
 
+/// It has room for the longest key, so making one allocates nothing.
+type Buffer = SmallVec<[u8; MAX_ID_BYTES + 8]>;
+
 /// An id in its namespace.
 #[derive(Clone, Copy)]
 pub(crate) struct Name<'a> {
@@ -30,108 +49,136 @@ pub(crate) struct Name<'a> {
 }
 
 impl<'a> Name<'a> {
+    pub(in crate::disk) fn user(id: &'a str) -> Self {
+        Self { namespace: Namespace::User, id }
+    }
+
     /// A piece of the engine's own state, which no user's id can name.
     pub fn internal(id: &'a BlockId) -> Self {
         Self { namespace: Namespace::Internal, id: id.as_str() }
+    }
+
+    pub(in crate::disk) fn with_key<R>(self, look: impl FnOnce(&[u8]) -> R) -> R {
+        let (mut key, name) = (Buffer::new(), self.id.as_bytes());
+        let is_user = self.namespace == Namespace::User;
+        let packed = (is_user && name.len() >= LEAST_PACKED_LEN).then(|| pack(name, &mut key));
+        let text = packed.flatten().unwrap_or_else(|| {
+            key.push(if is_user { TEXT } else { INTERNAL });
+            name
+        });
+        key.extend_from_slice(text);
+        look(&key)
     }
 }
 
 impl<'a> From<&'a BlockId> for Name<'a> {
     fn from(id: &'a BlockId) -> Self {
-        Self { namespace: Namespace::User, id: id.as_str() }
+        Self::user(id.as_str())
     }
 }
 
-/// A name has exactly one key, so keys compare and hash as their names do.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(in crate::disk) enum Key {
-    /// A tag, then its fields, then zeros. Only user blocks are inline.
-    Inline([u8; INLINE_LEN]),
-    Boxed(Box<(Namespace, smol_str::SmolStr)>),
-}
-
-impl Hash for Key {
-    #[inline]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        match self {
-            Self::Inline(bytes) => {
-                let word = |at: usize| u64::from_le_bytes(std::array::from_fn(|it| bytes[at + it]));
-                state.write_u64(word(0));
-                state.write_u64(word(INLINE_LEN - 8));
-            }
-            Self::Boxed(long) => long.hash(state),
-        }
+impl<'a> From<&'a str> for Name<'a> {
+    fn from(id: &'a str) -> Self {
+        Self::user(id)
     }
 }
 
-impl Key {
-    pub fn new(namespace: Namespace, name: &str) -> Self {
-        let inline = (namespace == Namespace::User).then(|| inline(name)).flatten();
-        inline.map_or_else(|| Self::Boxed(Box::new((namespace, name.into()))), Self::Inline)
+impl<'a> From<&Record<'a>> for Name<'a> {
+    fn from(record: &Record<'a>) -> Self {
+        Self { namespace: record.namespace, id: record.id }
     }
+}
 
-    /// The name, if this is the engine's own state.
-    pub fn internal_name(&self) -> Option<&str> {
-        match self {
-            Self::Boxed(long) if long.0 == Namespace::Internal => Some(&long.1),
-            _ => None,
-        }
-    }
-
-    /// The name, if this is a user's block.
-    pub fn user_name(&self) -> Option<Cow<'_, str>> {
-        let (tag, mut fields) = match self {
-            Self::Boxed(long) => {
-                return (long.0 == Namespace::User).then(|| long.1.as_str().into());
-            }
-            Self::Inline([tag, fields @ ..]) => (*tag, &fields[..]),
-        };
-        let Some(pattern) = usize::from(tag).checked_sub(INLINE_LEN) else {
-            return str::from_utf8(&fields[..tag.into()]).ok().map(Cow::from);
-        };
-        let (leads, suffix) = PATTERNS[pattern];
-        let mut name = String::new();
+/// The name that `key` stands for, if it starts with `prefix`. It is printed into `name`.
+pub(in crate::disk) fn unpack<'a>(
+    key: &[u8],
+    prefix: &str,
+    name: &'a mut String,
+) -> Option<Name<'a>> {
+    let (&tag, mut fields) = key.split_first()?;
+    // A scan gives up on most names before it has printed them whole.
+    let may_match = |start: &[u8]| start.iter().zip(prefix.bytes()).all(|(&ours, it)| ours == it);
+    name.clear();
+    if let Some(pattern) = tag.checked_sub(FIRST_PATTERN) {
+        let (leads, suffix) = PATTERNS[usize::from(pattern)];
         for lead in leads {
-            write!(name, "{lead}{}", take_varint(&mut fields)).ok()?;
+            name.push_str(lead);
+            may_match(name.as_bytes()).then_some(())?;
+            write!(name, "{}", take_varint(&mut fields)).ok()?;
         }
-        Some(Cow::from(name + suffix))
+        name.push_str(suffix);
+    } else {
+        let len = match tag & !UPPER {
+            HEX => usize::from(*fields.split_off_first()?),
+            UUID => size_of::<Uuid>(),
+            _ => 0,
+        };
+        let (pairs, text) = fields.split_at(len);
+        name.push_str(str::from_utf8(Some(text).filter(|text| may_match(text))?).ok()?);
+        let digits = if tag & UPPER == 0 { b"0123456789abcdef" } else { b"0123456789ABCDEF" };
+        for (place, pair) in pairs.iter().enumerate() {
+            name.extend((tag >= UUID && matches!(place, 4 | 6 | 8 | 10)).then_some('-'));
+            name.extend([pair >> 4, pair & 15].map(|it| char::from(digits[usize::from(it)])));
+        }
+    }
+    let namespace = if tag == INTERNAL { Namespace::Internal } else { Namespace::User };
+    name.starts_with(prefix).then_some(Name { namespace, id: name })
+}
+
+/// Starts `key` with a tag and fields, if any suit the name, and gives the text that they leave out.
+fn pack<'a>(name: &'a [u8], key: &mut Buffer) -> Option<&'a [u8]> {
+    for (tag, (leads, suffix)) in (FIRST_PATTERN..).zip(PATTERNS) {
+        if let Some(numbers) = strip_front(name, leads[0]) {
+            key.push(tag);
+            if pack_numbers(numbers, &leads[1..], suffix, key).is_some() {
+                return Some(&[]);
+            }
+            key.clear();
+        }
+    }
+    if let Some((text, printed)) = name.split_last_chunk::<{ Hyphenated::LENGTH }>()
+        && let (Some(case), Ok(uuid)) = (case_of(printed), Uuid::try_parse_ascii(printed))
+    {
+        key.push(UUID + case);
+        key.extend_from_slice(uuid.as_bytes());
+        return Some(text);
+    }
+    let digits = name.iter().rev().take_while(|byte| byte.is_ascii_hexdigit()).count();
+    let pairs = Some((digits / 2).min(u8::MAX.into())).filter(|&pairs| pairs >= LEAST_HEX_PAIRS)?;
+    let (text, printed) = name.split_at(name.len() - 2 * pairs);
+    key.extend_from_slice(&[HEX + case_of(printed)?, pairs as u8]);
+    let value = |digit: u8| (digit & 15) + 9 * (digit >> 6);
+    key.extend(printed.chunks_exact(2).map(|pair| value(pair[0]) << 4 | value(pair[1])));
+    Some(text)
+}
+
+/// 0 or [`UPPER`], or `None` if the letters are of both cases.
+fn case_of(digits: &[u8]) -> Option<u8> {
+    let has = |case: fn(&u8) -> bool| digits.iter().fold(false, |any, digit| any | case(digit));
+    match (has(u8::is_ascii_lowercase), has(u8::is_ascii_uppercase)) {
+        (true, true) => None,
+        (_, is_upper) => Some(is_upper.into()),
     }
 }
 
-fn inline(name: &str) -> Option<[u8; INLINE_LEN]> {
-    if name.len() < INLINE_LEN {
-        let mut key = [0; INLINE_LEN];
-        key[0] = name.len() as u8;
-        key[1..][..name.len()].copy_from_slice(name.as_bytes());
-        return Some(key);
-    }
-    let (pattern, fields) =
-        PATTERNS.iter().enumerate().find_map(|(pattern, (leads, suffix))| {
-            Some((pattern, pack(strip_front(name.as_bytes(), leads[0])?, &leads[1..], suffix)?))
-        })?;
-    (fields << 8 | (INLINE_LEN + pattern) as u128).to_le_bytes().first_chunk().copied()
-}
-
-/// The varints of numbers that have these separators and suffix, if they fit beside a tag. Opening a
-/// store does this for each block, where `BlockKind`'s parser would take a fifth of the time.
-fn pack(mut text: &[u8], separators: &[&str], suffix: &str) -> Option<u128> {
-    let (mut packed, mut len) = (0, 0);
+/// Adds the varints of numbers that have these separators and suffix. Opening a store does this for
+/// each block, where `BlockKind`'s parser would take a fifth of the time.
+fn pack_numbers(
+    mut text: &[u8],
+    separators: &[&str],
+    suffix: &str,
+    key: &mut Buffer,
+) -> Option<()> {
     for follower in separators.iter().chain([&suffix]) {
         let mut number = take_decimal(&mut text)?;
         text = strip_front(text, follower)?;
-        loop {
-            if len == INLINE_LEN - 1 {
-                return None;
-            }
-            let more = if number >= 0x80 { 0x80 } else { 0 };
-            packed |= u128::from(number as u8 | more) << (8 * len);
-            (number, len) = (number >> 7, len + 1);
-            if more == 0 {
-                break;
-            }
+        while number >= 0x80 {
+            key.push(number as u8 | 0x80);
+            number >>= 7;
         }
+        key.push(number as u8);
     }
-    text.is_empty().then_some(packed)
+    text.is_empty().then_some(())
 }
 
 /// For a few bytes, this is faster than the call to `memcmp` in `strip_prefix`.
@@ -158,31 +205,41 @@ mod tests {
     use super::*;
 
     #[test]
-    fn names_come_back_and_spark_names_stay_inline() {
-        for (name, is_inline) in [
-            ("a", true),
-            ("a\0", true),
-            ("fourteen bytes", true),
-            ("fifteen  bytes.", false),
-            ("rdd_2147483647_2147483647", true),
-            ("rdd_02147483647_1", false),
-            ("shuffle_12_123456789012_0", true),
-            ("shuffle_12_128_16384.data", true),
-            ("shuffle_12_127_0.index", true),
-            ("shuffle_2147483647_9223372036854775807_1", false),
-            ("broadcast_7_piece12", true),
-            ("broadcast_7_piece012", false),
-            ("taskresult_9223372036854775807", true),
-            ("input-3-1798215280000", true),
-            ("input-3-99999999999999999999", false),
-            ("shuffle_12_128_16384.datum", false),
-            ("shuffle_123456__1", false),
+    fn names_come_back_and_the_usual_ones_are_packed() {
+        let digest = "0123456789abcdef".repeat(4);
+        for (name, key_len) in [
+            ("a", 2),
+            ("a\0", 3),
+            ("fifteen  bytes.", 16),
+            ("rdd_2147483647_2147483647", 11),
+            ("rdd_02147483647_1", 18),
+            ("shuffle_12_128_16384.data", 7),
+            ("shuffle_12_127_0.index", 4),
+            ("shuffle_12_128_16384.datum", 27),
+            ("shuffle_123456__1", 18),
+            ("broadcast_7_piece12", 3),
+            ("broadcast_7_piece012", 21),
+            ("taskresult_9223372036854775807", 10),
+            ("input-3-1798215280000", 8),
+            ("input-3-99999999999999999999", 20),
+            (&digest, 34),
+            (&digest.to_uppercase(), 34),
+            (&digest.replacen('a', "A", 1), 65),
+            (&format!("sha256:{digest}"), 41),
+            (&format!("éa{digest}"), 37),
+            (&digest.repeat(16), 771),
+            ("67e55044-10b1-426f-9247-bb680e5fe0c8", 17),
+            ("temp_local_67E55044-10B1-426F-9247-BB680E5FE0C8", 28),
+            ("67e55044-10b1-426f-9247-BB680E5FE0C8", 37),
         ] {
-            let key = Key::new(Namespace::User, name);
-            assert_eq!(key.user_name().as_deref(), Some(name));
-            assert_eq!(matches!(key, Key::Inline(_)), is_inline, "{name}");
-            assert_ne!(key, Key::new(Namespace::Internal, name));
+            Name::user(name).with_key(|key| {
+                let unpacked =
+                    |prefix| unpack(key, prefix, &mut String::new()).map(|it| it.id.to_owned());
+                assert_eq!((unpacked(name).as_deref(), key.len()), (Some(name), key_len));
+                assert_eq!([unpacked("?"), unpacked(&format!("{name}0"))], [None, None]);
+                Name { namespace: Namespace::Internal, id: name }
+                    .with_key(|it| assert_ne!(it, key));
+            });
         }
-        assert_eq!(Key::new(Namespace::Internal, "a").user_name(), None);
     }
 }

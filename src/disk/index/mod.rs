@@ -1,43 +1,66 @@
 //! The index: where the current version of each block is.
 //!
-//! [`BlockIndex`] owns the map from id to record, the expiry times and the current blob files. Only
+//! [`BlockIndex`] owns the map from id to record, the order of expiry and the current blob files. Only
 //! [`enter`](BlockIndex::enter) changes the map, and it updates each segment's live bytes in the same step, so
-//! compaction can trust them. Nothing here does I/O or waits.
+//! compaction can trust them. Nothing here does I/O.
 //!
-//! The shard looks blocks up and applies staged changes. Compaction and recovery also enter records.
+//! The shard looks blocks up and applies staged changes. Compaction and recovery also enter records. Callers'
+//! threads only read, and only the [`Locations`].
 
 mod ages;
-mod expiries;
 mod key;
+mod location;
+mod locations;
 mod staged;
 mod table;
 
-use std::cell::{Cell, Ref, RefCell};
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
+
+use futures_lite::future::yield_now;
+use tokio::sync::Notify;
 
 use self::ages::Ages;
 pub(super) use self::ages::weight;
-use self::expiries::Expiries;
-pub(super) use self::key::Key;
+
 pub(crate) use self::key::Name;
+#[cfg(any(test, fuzzing))]
+pub(super) use self::key::unpack;
+pub(super) use self::location::Location;
+pub(super) use self::locations::Locations;
 pub(crate) use self::staged::Staged;
-pub(super) use self::table::{Location, Table};
 use super::blob::BlobFile;
 use super::context::Context;
 use super::format::{Namespace, Record, Serial};
 use super::segment::{Phase, Segment};
-use crate::arena::PAGE;
+use crate::arena::{PAGE, SortedPairs};
 use crate::expiry::Calendar;
 use crate::stats::DiskUsage;
 use crate::{BlockId, StorageLevel};
 
+/// The memory that a block takes in the order of expiry, and for a blob file.
+const EXPIRY_BYTES: isize = 32;
+const BLOB_BYTES: isize = 350;
+/// A cache starts to evict this fraction below the index's bound, so that puts seldom wait for it.
+const HEADROOM_FRACTION: u64 = 16;
+/// A scan yields to the shard's other work at the first stripe's end after this many blocks.
+const SCAN_BATCH: usize = 1024;
+
 /// The current version of each of one shard's blocks on disk.
 pub(crate) struct BlockIndex {
     ctx: Rc<Context>,
-    table: RefCell<Table>,
-    expiries: RefCell<Expiries>,
+    pub(super) locations: Arc<Locations>,
+    /// The memory that the index takes, and the most that it may.
+    bytes: Cell<u64>,
+    max_bytes: u64,
+    /// How often a cache has evicted ahead of need, and the end of each attempt.
+    pub(super) evictions: Cell<u64>,
+    pub(super) eviction_ended: Notify,
+    /// The expiry and hash of each block that has one.
+    expiries: RefCell<SortedPairs>,
     pub(super) calendar: Calendar,
     pub(super) ages: Ages,
     /// The blob files of the current blocks that have one, by version.
@@ -52,9 +75,15 @@ pub(crate) struct BlockIndex {
 
 impl BlockIndex {
     pub(super) fn new(ctx: &Rc<Context>, hasher: ahash::RandomState, calendar: Calendar) -> Self {
+        let shards = ctx.settings.placement.shards;
+        let locations = Arc::new(Locations::new(hasher, shards));
         Self {
             ctx: ctx.clone(),
-            table: Table::new(hasher).into(),
+            max_bytes: (ctx.settings.index_memory / shards as u64).min(locations.capacity()),
+            locations,
+            bytes: 0.into(),
+            evictions: 0.into(),
+            eviction_ended: Notify::new(),
             expiries: RefCell::default(),
             calendar,
             ages: Ages::new(ctx.dirs.epoch),
@@ -65,28 +94,37 @@ impl BlockIndex {
         }
     }
 
-    /// Borrows the map, which must be given back before any await.
-    pub(super) fn table(&self) -> Ref<'_, Table> {
-        self.table.borrow()
+    /// Whether it may take no new id.
+    pub(super) fn is_full(&self) -> bool {
+        self.bytes.get() >= self.max_bytes
+    }
+
+    pub(super) fn is_nearly_full(&self) -> bool {
+        self.bytes.get() > self.max_bytes - self.max_bytes / HEADROOM_FRACTION
+    }
+
+    /// Whether this is a cache that should evict for the index's sake.
+    pub(super) fn lacks_headroom(&self) -> bool {
+        self.ctx.settings.is_cache && self.is_nearly_full()
     }
 
     /// Up to `limit` of the blocks that have expired by `now`, earliest first.
     pub(super) fn expired_by(&self, now: u64, limit: usize) -> Vec<(BlockId, Serial)> {
-        let (expiries, table) = (self.expiries.borrow(), self.table.borrow());
-        let block = |(key, location): &(Key, Location)| {
-            Some((BlockId::new(key.user_name()?).ok()?, location.version()))
-        };
-        expiries.due(now).take(limit).filter_map(|position| block(table.at(position))).collect()
+        let block = |name: Name<'_>, it: Location| Some((BlockId::new(name.id).ok()?, it.version));
+        let expiries = self.expiries.borrow();
+        let due = std::iter::successors(expiries.next(None), |&last| expiries.next(Some(last)));
+        let due = due.take_while(|&(expiry, _)| expiry <= now).take(limit);
+        due.filter_map(|(expiry, hash)| self.locations.find_expiring(hash, expiry, block)?)
+            .collect()
     }
 
     /// Says whether this version was read since the last call, or `None` if it is not current.
     pub(super) fn take_used(&self, id: &str, version: Serial) -> Option<bool> {
-        let mut table = self.table.borrow_mut();
-        let (_, location) = table.get_mut(&Key::new(Namespace::User, id))?;
-        (location.version() == version).then(|| location.set_used(false))
+        self.locations.take_used(Name::user(id), |location| location.version == version)
     }
 
     pub(super) fn insert_blob(&self, version: Serial, file: BlobFile) {
+        self.ctx.published.add_blob(version, file.name, file.dir);
         self.files.borrow_mut().insert(version, Rc::new(file));
     }
 
@@ -103,15 +141,13 @@ impl BlockIndex {
         self.payload_bytes.get()
     }
 
-    pub fn version_of(&self, id: &BlockId) -> Option<Serial> {
-        self.locate(id.into()).map(|location| location.version())
+    pub fn version_of<'a>(&self, id: impl Into<Name<'a>>) -> Option<Serial> {
+        self.locate(id.into()).map(|location| location.version)
     }
 
     /// A block's size, level and expiry, even if that has passed.
     pub fn describe(&self, id: &BlockId) -> Option<(u64, StorageLevel, Option<u64>)> {
-        let mut index = self.table.borrow_mut();
-        let (position, location) = index.get_mut(&Key::new(Namespace::User, id.as_str()))?;
-        Some((location.layout().size, location.level(), self.expiry_at(position, location)))
+        self.locate(id.into()).map(|it| (it.layout().size, it.level(), it.expires_at))
     }
 
     /// Whether it still has a block that has expired.
@@ -126,30 +162,47 @@ impl BlockIndex {
 
     #[inline]
     pub fn next_expiry(&self) -> Option<u64> {
-        self.expiries.borrow().earliest()
+        self.expiries.borrow().next(None).map(|(expiry, _)| expiry)
     }
 
     /// Marks a block as recently used, for a read that memory answered.
-    pub fn note_read(&self, id: &BlockId) {
+    pub fn note_read(&self, id: &str) {
         self.note_use(id);
     }
 
-    pub fn list(&self, prefix: &str, now: u64) -> Vec<(BlockId, Serial)> {
-        let index = self.table.borrow();
-        let alive = index
-            .iter()
-            .filter(|&(position, _, it)| self.expiry_at(position, it).is_none_or(|at| at > now));
-        let listed = alive.filter_map(|(_, key, location)| {
-            let name = key.user_name().filter(|name| name.starts_with(prefix))?;
-            Some((BlockId::new(name).ok()?, location.version()))
-        });
-        listed.collect()
+    /// The users' blocks that have this prefix and are alive at `now`. It yields as it goes, and
+    /// finds every block that is there throughout.
+    pub async fn list(&self, prefix: &str, now: u64) -> Vec<(BlockId, Serial)> {
+        self.scan(Namespace::User, prefix, |it| it.expires_at.is_none_or(|at| at > now)).await
     }
 
-    pub fn list_internal(&self, prefix: &str) -> Vec<BlockId> {
-        let index = self.table.borrow();
-        let names = index.iter().filter_map(|(_, key, _)| key.internal_name());
-        names.filter(|name| name.starts_with(prefix)).flat_map(BlockId::new).collect()
+    pub async fn list_internal(&self, prefix: &str) -> Vec<(BlockId, Serial)> {
+        self.scan(Namespace::Internal, prefix, |_| true).await
+    }
+
+    async fn scan(
+        &self,
+        namespace: Namespace,
+        prefix: &str,
+        wanted: impl Fn(&Location) -> bool,
+    ) -> Vec<(BlockId, Serial)> {
+        let (mut blocks, seen) = (Vec::new(), Cell::new(0));
+        let wanted = |location: &Location| {
+            seen.update(|seen| seen + 1);
+            wanted(location)
+        };
+        for stripe in 0..self.locations.stripes() {
+            self.locations.scan(stripe, prefix, wanted, |name, location| {
+                if name.namespace == namespace {
+                    blocks.extend(BlockId::new(name.id).map(|id| (id, location.version)));
+                }
+            });
+            if seen.get() >= SCAN_BATCH {
+                seen.set(0);
+                yield_now().await;
+            }
+        }
+        blocks
     }
 
     /// This shard's use of each directory.
@@ -174,57 +227,64 @@ impl BlockIndex {
     /// Makes a change visible, and says whether the disk had the block before.
     pub fn apply(&self, mut staged: Staged<'_>) -> bool {
         let record = staged.record;
-        let replaced = self.enter(&record, staged.hold.take().as_ref().map(|hold| &*hold.segment));
-        let mut files = self.files.borrow_mut();
         if let Some(file) = staged.file.take() {
-            files.insert(record.version, Rc::new(file));
+            self.insert_blob(record.version, file);
             self.ctx.check_headroom();
         }
-        if let Some(file) = replaced.and_then(|old| files.remove(&old.version())) {
+        let replaced = self.enter(&record, staged.hold.take().as_ref().map(|hold| &*hold.segment));
+        if let Some(old) = replaced
+            && let Some(file) = self.files.borrow_mut().remove(&old.version)
+        {
+            self.ctx.published.remove_blob(old.version);
             file.is_garbage.set(true);
         }
         replaced.is_some()
     }
 
+    /// As [`apply`](Self::apply), unless a later version has overtaken the change. It says whether it did.
+    pub fn apply_if_newest(&self, staged: Staged<'_>) -> bool {
+        let is_newest = self
+            .locate((&staged.record).into())
+            .is_none_or(|it| it.version < staged.record.version);
+        if is_newest {
+            self.apply(staged);
+        }
+        is_newest
+    }
+
     /// Makes `record`, which lies in `segment`, the current one for its id. Returns the put that it
     /// displaces, which is now garbage.
     pub(super) fn enter(&self, record: &Record<'_>, segment: Option<&Segment>) -> Option<Location> {
-        let (key, mut index) = (Key::new(record.namespace, record.id), self.table.borrow_mut());
-        let is_users = record.namespace == Namespace::User;
-        let (position, old) = match (&record.put, segment) {
+        let (name, is_users) = (record.into(), record.namespace == Namespace::User);
+        let new = match (&record.put, segment) {
             (Some(put), Some(segment)) => {
                 segment.live_bytes.update(|bytes| bytes + record.footprint());
                 if is_users {
                     self.blocks.update(|blocks| blocks + 1);
                     self.payload_bytes.update(|bytes| bytes + put.size);
                 }
-                index.insert(key, Location::new(record.version, segment.key, put))
+                let mut new = Location::new(record.version, segment.key, put);
+                // A block that is only moved keeps its expiry, however the clock has been set since.
+                new.expires_at = put.expires_at.map(|expiry| {
+                    let moved = self.locate(name).filter(|old| old.version == record.version);
+                    moved
+                        .and_then(|old| old.expires_at)
+                        .unwrap_or(self.calendar.at_system_clock(expiry))
+                });
+                Some(new)
             }
             _ => {
                 segment
                     .inspect(|segment| segment.note_tombstone(record.version, record.footprint()));
-                index.remove(&key).map(|(position, old)| (position, Some(old)))?
+                None
             }
         };
-        let is_move =
-            record.put.is_some() && old.is_some_and(|old| old.version() == record.version);
-        if !is_move && old.is_some_and(|old| old.expires()) {
-            self.expiries.borrow_mut().remove(position);
-        }
-        if let Some(expiry) =
-            record.put.and_then(|put| put.expires_at).filter(|_| is_users && !is_move)
-        {
-            self.expiries.borrow_mut().insert(position, self.calendar.at_system_clock(expiry));
-        }
+        let old = self.set_location(name, new);
         self.ages.note_change(&self.ctx, record, old);
         let old = old?;
-        if record.put.is_some() && old.is_used() {
-            // A block that is moved or replaced keeps its recently-used bit.
-            index.set_at(position, |location| _ = location.set_used(true));
-        }
         let (segment, footprint) = (self.ctx.segment(old.segment), old.footprint(record.id));
         segment.live_bytes.update(|bytes| bytes - footprint);
-        segment.note_dead(old.version());
+        segment.note_dead(old.version);
         if is_users {
             self.blocks.update(|blocks| blocks - 1);
             self.payload_bytes.update(|bytes| bytes - old.layout().size);
@@ -244,6 +304,26 @@ impl BlockIndex {
         Some(old)
     }
 
+    /// Changes the map and the order of expiry, and counts their memory.
+    fn set_location(&self, name: Name<'_>, new: Option<Location>) -> Option<Location> {
+        let (hash, mut expiries) = (self.locations.hash(name), self.expiries.borrow_mut());
+        let (old, mut growth) = self.locations.set(hash, name, new);
+        let expiry =
+            |it: Option<Location>| it?.expires_at.filter(|_| name.namespace == Namespace::User);
+        let blobs = |it: Option<Location>| isize::from(it.is_some_and(|it| !it.layout().packed));
+        growth -=
+            EXPIRY_BYTES * isize::from(expiry(old).is_some_and(|at| expiries.remove((at, hash))));
+        growth +=
+            EXPIRY_BYTES * isize::from(expiry(new).is_some_and(|at| expiries.insert((at, hash))));
+        growth += BLOB_BYTES * (blobs(new) - blobs(old));
+        let had_headroom = !self.lacks_headroom();
+        self.bytes.update(|bytes| bytes.wrapping_add_signed(growth as i64));
+        if had_headroom && self.lacks_headroom() {
+            self.ctx.wake_compactor();
+        }
+        old
+    }
+
     /// Takes a version out of the index, if it is current, and writes nothing.
     pub(super) fn forget(&self, id: &str, version: Serial) {
         let record = Record::tombstone(id, version);
@@ -252,41 +332,33 @@ impl BlockIndex {
         }
     }
 
+    /// Takes a block out of the index, whatever its version, and writes nothing.
+    pub fn forget_user(&self, id: &str) {
+        self.version_of(id).inspect(|&version| self.forget(id, version));
+    }
+
     pub(super) fn locate(&self, name: Name<'_>) -> Option<Location> {
-        self.table.borrow().get(&Key::new(name.namespace, name.id)).copied()
+        self.locations.get(name)
     }
 
     /// Whether the index points to this put, in this segment.
     pub(super) fn is_current(&self, record: &Record<'_>, segment: &Segment) -> bool {
         let place = record.put.map(|put| (segment.key, put.offset, record.version));
-        let index = self.table.borrow();
-        let current = index.get(&Key::new(record.namespace, record.id));
-        current.is_some_and(|it| Some((it.segment, it.offset, it.version())) == place)
+        let current = self.locate(record.into());
+        current.is_some_and(|it| Some((it.segment, it.offset, it.version)) == place)
     }
 
     pub(super) fn is_current_version(&self, record: &Record<'_>) -> bool {
-        let name = Name { namespace: record.namespace, id: record.id };
-        self.locate(name).is_some_and(|location| location.version() == record.version)
+        self.locate(record.into()).is_some_and(|location| location.version == record.version)
     }
 
     /// Marks a block as recently used, and gives its location unless it has expired.
-    pub(super) fn note_use(&self, id: &BlockId) -> Option<Location> {
-        let mut index = self.table.borrow_mut();
-        let (position, location) = index.get_mut(&Key::new(Namespace::User, id.as_str()))?;
-        location.set_used(true);
-        (!self.has_expired(position, location)).then_some(*location)
+    pub(super) fn note_use(&self, id: &str) -> Option<Location> {
+        let found = self.locations.look(self.locations.hash(id.into()), id.into(), true, |it| it);
+        found.filter(|location| !self.calendar.has_passed(location.expires_at))
     }
 
     pub(super) fn file_of(&self, location: &Location) -> Option<Rc<BlobFile>> {
-        (!location.layout().packed)
-            .then(|| self.files.borrow().get(&location.version()).cloned())?
-    }
-
-    fn expiry_at(&self, position: u32, location: &Location) -> Option<u64> {
-        location.expires().then(|| self.expiries.borrow().get(position))?
-    }
-
-    fn has_expired(&self, position: u32, location: &Location) -> bool {
-        self.calendar.has_passed(self.expiry_at(position, location))
+        (!location.layout().packed).then(|| self.files.borrow().get(&location.version).cloned())?
     }
 }

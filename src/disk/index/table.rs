@@ -1,185 +1,214 @@
-//! One shard's map from id to record, at 48 bytes a block plus a 4-byte table slot.
+//! A compact hash map of bytes, which one thread writes and any thread reads.
+//!
+//! An item takes its key and value, 3 more bytes, and a slot of 9. The map is split into stripes, each with
+//! its own lock, so that growing, shrinking or scanning one holds nobody up for long.
 
+use crossbeam_utils::CachePadded;
 use hashbrown::HashTable;
-use slab::Slab;
 
-use super::key::Key;
-use crate::StorageLevel;
-use crate::disk::format::{Extension, Layout, Put, Serial, footprint};
+use crate::arena::{PagedVec, Pages};
+use crate::sync::{AtomicU32, Ordering, RwLock};
 
-/// Growing one table of millions would stall the shard, so there are many that grow in turn.
-const TABLES: usize = 64;
-const SIZE_BITS: u32 = 41;
-const METADATA_BITS: u32 = 16;
-const PACKED: u64 = 1 << (SIZE_BITS + METADATA_BITS);
-const CACHEABLE: u64 = PACKED << 1;
-const EXPIRES: u64 = PACKED << 2;
-const USED: u64 = PACKED << 3;
-const EXTENDED: u64 = PACKED << 4;
-const PROTECTED: u64 = PACKED << 5;
-const SHAPED: u64 = PACKED << 6;
+/// The low bits of a slot's state, which are for an eviction policy. The others are the hash.
+const MARKS: u32 = 0b1111;
+/// The lengths of the key and the value.
+const HEADER_LEN: usize = 3;
+/// What a slot takes in a hash table that has just doubled.
+const SLOT_BYTES: usize = 21;
+/// A stripe is rewritten once this fraction of its records is garbage.
+const GARBAGE_FRACTION: usize = 5;
+/// Less garbage than this is not worth a rewrite.
+const LEAST_GARBAGE_BYTES: usize = 1024;
 
-/// Where a block's record is, and enough of its header to read the body in one go.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::disk) struct Location {
-    counter: u64,
-    /// The size, the metadata's length and the flags.
-    bits: u64,
-    epoch: u32,
-    pub segment: u32,
-    pub offset: u32,
-    pub checksum: u32,
+pub(crate) struct Table {
+    stripes: Box<[CachePadded<RwLock<Stripe>>]>,
 }
 
-impl Location {
-    pub fn new(version: Serial, segment: u32, put: &Put) -> Self {
-        let flag = |flag: u64, set: bool| if set { flag } else { 0 };
-        let extension = |it: Extension| {
-            EXTENDED | flag(PROTECTED, it.is_protected) | flag(SHAPED, it.has_shape)
-        };
-        let bits = put.size
-            | u64::from(put.metadata_len) << SIZE_BITS
-            | flag(PACKED, put.file.is_none())
-            | flag(CACHEABLE, put.level.uses_memory())
-            | flag(EXPIRES, put.expires_at.is_some())
-            | put.extension.map_or(0, extension);
-        let Serial { epoch, counter } = version;
-        Self { counter, bits, epoch, segment, offset: put.offset, checksum: put.checksum }
+#[derive(Default)]
+struct Stripe {
+    slots: HashTable<Slot, Pages>,
+    records: Records,
+    garbage_bytes: usize,
+}
+
+/// The items end to end, each as its header, key and value.
+struct Records(PagedVec<u8>);
+
+/// It keeps part of the hash, so that a miss or a resize reads no record.
+struct Slot {
+    state: AtomicU32,
+    offset: u32,
+}
+
+/// One item, which stays in the map while this is borrowed.
+#[derive(Clone, Copy)]
+pub(crate) struct Item<'a> {
+    pub key: &'a [u8],
+    pub value: &'a [u8],
+    state: &'a AtomicU32,
+}
+
+impl Item<'_> {
+    /// The four bits that an eviction policy keeps for it. They survive a change of its value.
+    pub fn marks(self) -> u32 {
+        self.state.load(Ordering::Relaxed) & MARKS
     }
 
-    pub fn version(&self) -> Serial {
-        Serial { epoch: self.epoch, counter: self.counter }
-    }
-
-    pub fn layout(&self) -> Layout {
-        Layout {
-            size: self.bits % (1 << SIZE_BITS),
-            metadata_len: (self.bits >> SIZE_BITS) as usize % (1 << METADATA_BITS),
-            packed: self.bits & PACKED != 0,
+    /// Any reader may do this. Of two that race, one's change is lost.
+    pub fn set_marks(self, marks: u32) {
+        let state = self.state.load(Ordering::Relaxed);
+        if state & MARKS != marks {
+            self.state.store(state & !MARKS | marks & MARKS, Ordering::Relaxed);
         }
     }
 
-    pub fn footprint(&self, id: &str) -> u64 {
-        footprint(id, self.layout(), self.expires(), self.bits & EXTENDED != 0)
+    /// The most memory that it takes, apart from garbage.
+    pub fn footprint(self) -> usize {
+        footprint(self.key, self.value)
     }
 
-    pub fn extension(&self) -> Option<Extension> {
-        (self.bits & EXTENDED != 0).then_some(Extension {
-            is_protected: self.bits & PROTECTED != 0,
-            has_shape: self.bits & SHAPED != 0,
-        })
-    }
-
-    pub fn expires(&self) -> bool {
-        self.bits & EXPIRES != 0
-    }
-
-    /// Sets whether the block has been read since eviction last looked, and returns the old value.
-    pub fn set_used(&mut self, used: bool) -> bool {
-        let was_used = self.is_used();
-        self.bits = self.bits & !USED | if used { USED } else { 0 };
-        was_used
-    }
-
-    pub fn is_used(&self) -> bool {
-        self.bits & USED != 0
-    }
-
-    pub fn level(&self) -> StorageLevel {
-        if self.bits & CACHEABLE == 0 {
-            StorageLevel::DiskOnly
-        } else {
-            StorageLevel::MemoryAndDisk
-        }
+    fn record_len(self) -> usize {
+        HEADER_LEN + self.key.len() + self.value.len()
     }
 }
 
-/// A map from [`Key`] whose table holds only positions in a dense slab. A key keeps its position.
-pub(in crate::disk) struct Table<V = Location> {
-    hasher: ahash::RandomState,
-    tables: Box<[HashTable<u32>]>,
-    entries: Slab<(Key, V)>,
+pub(crate) fn footprint(key: &[u8], value: &[u8]) -> usize {
+    SLOT_BYTES + HEADER_LEN + key.len() + value.len()
 }
 
-impl<V> Table<V> {
-    pub fn new(hasher: ahash::RandomState) -> Self {
-        Self {
-            hasher,
-            tables: (0..TABLES).map(|_| HashTable::new()).collect(),
-            entries: Slab::new(),
-        }
+impl Table {
+    /// `stripes` is a power of two.
+    pub fn new(stripes: usize) -> Self {
+        Self { stripes: (0..stripes).map(|_| RwLock::new(Stripe::default()).into()).collect() }
     }
 
-    pub fn len(&self) -> usize {
-        self.entries.len()
+    pub fn stripes(&self) -> usize {
+        self.stripes.len()
     }
 
-    /// Whether a new key would not fit the table's 32-bit positions.
-    pub fn is_full(&self) -> bool {
-        // The margin is for puts that have passed this test and are not in the table yet.
-        self.len() > (u32::MAX - (1 << 20)) as usize
+    pub fn clear(&self) {
+        self.stripes.iter().for_each(|stripe| *stripe.write() = Stripe::default());
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u32, &Key, &V)> {
-        self.entries.iter().map(|(position, (key, value))| (position as u32, key, value))
+    /// Calls `look` with the item that has this hash and passes `is_it`.
+    #[inline]
+    pub fn find<R>(
+        &self,
+        hash: u64,
+        mut is_it: impl FnMut(Item<'_>) -> bool,
+        look: impl FnOnce(Item<'_>) -> R,
+    ) -> Option<R> {
+        let Stripe { slots, records, .. } = &*self.stripe(hash).read();
+        let slot = slots.find(spread(hash), |slot| slot.has(hash) && is_it(records.item(slot)))?;
+        Some(look(records.item(slot)))
     }
 
-    pub fn at(&self, position: u32) -> &(Key, V) {
-        &self.entries[position as usize]
-    }
-
-    pub fn get(&self, key: &Key) -> Option<&V> {
-        Some(&self.at(self.position(key)?).1)
-    }
-
-    pub fn get_mut(&mut self, key: &Key) -> Option<(u32, &mut V)> {
-        let position = self.position(key)?;
-        Some((position, &mut self.entries[position as usize].1))
-    }
-
-    /// Returns the key's position, and the value that it had.
-    pub fn insert(&mut self, key: Key, value: V) -> (u32, Option<V>) {
-        let (hash, table) = self.place(&key);
-        let Self { hasher, tables, entries } = self;
-        let key_at = |at: &u32| &entries[*at as usize].0;
-        match tables[table].entry(hash, |at| *key_at(at) == key, |at| hasher.hash_one(key_at(at))) {
-            hashbrown::hash_table::Entry::Occupied(found) => {
-                let position = *found.get();
-                (position, Some(std::mem::replace(&mut entries[position as usize].1, value)))
-            }
-            hashbrown::hash_table::Entry::Vacant(vacant) => {
-                (*vacant.insert(entries.insert((key, value)) as u32).get(), None)
-            }
-        }
-    }
-
-    pub fn remove(&mut self, key: &Key) -> Option<(u32, V)> {
-        let (hash, table) = self.place(key);
-        let found =
-            self.tables[table].find_entry(hash, |&at| self.entries[at as usize].0 == *key).ok()?;
-        let position = found.remove().0;
-        Some((position, self.entries.remove(position as usize).1))
-    }
-
-    pub fn set_at(&mut self, position: u32, change: impl FnOnce(&mut V)) {
-        change(&mut self.entries[position as usize].1);
-    }
-
-    fn position(&self, key: &Key) -> Option<u32> {
-        // Recovery asks its index of tombstones about every record, and there are often none.
-        if self.entries.is_empty() {
+    /// Adds or replaces an item, and gives what `old` makes of the one that it replaces. A key has up
+    /// to 64 KiB, and a value up to 255 bytes.
+    pub fn insert<R>(
+        &self,
+        hash: u64,
+        key: &[u8],
+        value: &[u8],
+        old: impl FnOnce(Item<'_>) -> R,
+    ) -> Option<R> {
+        let stripe = &mut *self.stripe(hash).write();
+        let Stripe { slots, records, garbage_bytes } = stripe;
+        let is_it = |slot: &Slot| slot.has(hash) && records.item(slot).key == key;
+        let Some(slot) = slots.find_mut(spread(hash), is_it) else {
+            let (state, offset) = (AtomicU32::new(hash as u32 & !MARKS), records.push(key, value));
+            slots.insert_unique(spread(hash), Slot { state, offset }, Slot::hash);
             return None;
+        };
+        let item = records.item(slot);
+        let (old, old_len, is_same_len) =
+            (old(item), item.record_len(), item.value.len() == value.len());
+        if is_same_len {
+            records.0[slot.offset as usize + old_len - value.len()..][..value.len()]
+                .copy_from_slice(value);
+        } else {
+            (slot.offset, *garbage_bytes) = (records.push(key, value), *garbage_bytes + old_len);
+            stripe.collect_garbage();
         }
-        let (hash, table) = self.place(key);
-        self.tables[table].find(hash, |&at| self.entries[at as usize].0 == *key).copied()
+        Some(old)
     }
 
-    fn place(&self, key: &Key) -> (u64, usize) {
-        let hash = self.hasher.hash_one(key);
-        // hashbrown uses the lowest and the highest bits, so the middle ones choose the table.
-        (hash, (hash >> 40) as usize % TABLES)
+    pub fn remove<R>(&self, hash: u64, key: &[u8], old: impl FnOnce(Item<'_>) -> R) -> Option<R> {
+        let stripe = &mut *self.stripe(hash).write();
+        let Stripe { slots, records, garbage_bytes } = stripe;
+        let is_it = |slot: &Slot| slot.has(hash) && records.item(slot).key == key;
+        let (slot, _) = slots.find_entry(spread(hash), is_it).ok()?.remove();
+        *garbage_bytes += records.item(&slot).record_len();
+        let old = old(records.item(&slot));
+        stripe.collect_garbage();
+        Some(old)
+    }
+
+    /// Visits the items of one stripe. An item never moves to another.
+    pub fn scan(&self, stripe: usize, mut visit: impl FnMut(Item<'_>)) {
+        let Stripe { slots, records, .. } = &*self.stripes[stripe].read();
+        slots.iter().for_each(|slot| visit(records.item(slot)));
+    }
+
+    #[inline]
+    fn stripe(&self, hash: u64) -> &RwLock<Stripe> {
+        &self.stripes[(hash >> 44) as usize & (self.stripes.len() - 1)]
     }
 }
 
-// The option stands for the slab's own tag, which must fit in the key's spare values.
-const _: () = assert!(size_of::<Option<(Key, Location)>>() == 48);
+impl Stripe {
+    fn collect_garbage(&mut self) {
+        let len = self.records.0.len();
+        if self.garbage_bytes < LEAST_GARBAGE_BYTES.max(len / GARBAGE_FRACTION) {
+            return;
+        }
+        let mut kept = Records(PagedVec::with_capacity_in(len - self.garbage_bytes, Pages));
+        for slot in &mut self.slots {
+            let Item { key, value, .. } = self.records.item(slot);
+            slot.offset = kept.push(key, value);
+        }
+        (self.records, self.garbage_bytes) = (kept, 0);
+        self.slots.shrink_to(self.slots.len() * 3 / 2, Slot::hash);
+    }
+}
+
+impl Default for Records {
+    fn default() -> Self {
+        Self(PagedVec::new_in(Pages))
+    }
+}
+
+impl Records {
+    #[inline]
+    fn item<'a>(&'a self, slot: &'a Slot) -> Item<'a> {
+        let (header, rest) = self.0[slot.offset as usize..].split_at(HEADER_LEN);
+        let (key, rest) = rest.split_at(u16::from_le_bytes([header[0], header[1]]).into());
+        Item { key, value: &rest[..header[2].into()], state: &slot.state }
+    }
+
+    fn push(&mut self, key: &[u8], value: &[u8]) -> u32 {
+        let (offset, [low, high]) = (self.0.len(), (key.len() as u16).to_le_bytes());
+        for part in [&[low, high, value.len() as u8], key, value] {
+            self.0.extend_from_slice(part);
+        }
+        offset as u32
+    }
+}
+
+impl Slot {
+    #[inline]
+    fn has(&self, hash: u64) -> bool {
+        (self.state.load(Ordering::Relaxed) ^ hash as u32) & !MARKS == 0
+    }
+
+    fn hash(&self) -> u64 {
+        spread(self.state.load(Ordering::Relaxed).into())
+    }
+}
+
+/// Puts the bits that a slot keeps where hashbrown looks, which is at both ends.
+#[inline]
+fn spread(hash: u64) -> u64 {
+    let kept = u64::from(hash as u32 & !MARKS);
+    kept << 32 | kept >> MARKS.count_ones()
+}

@@ -65,13 +65,13 @@ pub(in crate::disk) struct Pages {
     pub held: usize,
 }
 
-/// The length of a segment with room for just this record.
-pub(in crate::disk) fn segment_len_for(record: &Record<'_>) -> u64 {
-    (lone_frame_len(record) + index_reserve(0)) as u64
+/// The length of a segment with room for just one record, whose body is this long.
+pub(in crate::disk) fn segment_len_for(body_len: usize) -> u64 {
+    (lone_frame_len(body_len) + index_reserve(0)) as u64
 }
 
-fn lone_frame_len(record: &Record<'_>) -> usize {
-    record.body_len().next_multiple_of(PAGE) + 2 * PAGE
+fn lone_frame_len(body_len: usize) -> usize {
+    body_len.next_multiple_of(PAGE) + 2 * PAGE
 }
 
 /// The bytes to keep free at a segment's end: its index, one more index page, and a blank page. The
@@ -108,11 +108,40 @@ impl Appender {
         self.takes_records = false;
     }
 
-    pub fn lack(&self, record: &Record<'_>) -> Lack {
-        let index_pages = self.catalog.pages.len();
-        let room = ((self.segment.len.get() - self.position) as usize)
-            .saturating_sub(index_reserve(index_pages));
-        let lone = lone_frame_len(record);
+    /// How much more it can promise to take.
+    pub fn free_bytes(&self) -> u64 {
+        // The open frame may need padding and its closing page, and the record that was last
+        // pushed another page of the index.
+        let room = self.room().saturating_sub((self.used() - self.position) as usize + 3 * PAGE);
+        if self.is_closing() { 0 } else { room as u64 }
+    }
+
+    /// What `record` lacks if `spared` bytes must stay free.
+    pub fn lack(&self, record: &Record<'_>, spared: u64) -> Lack {
+        if self.is_closing() {
+            return Lack::Segment;
+        }
+        let spared = if spared > 0 { spared as usize + PAGE } else { 0 };
+        self.lack_within(record, self.room().saturating_sub(spared))
+    }
+
+    /// What a record lacks for which space has been promised.
+    pub fn lack_of_promised(&self, record: &Record<'_>) -> Lack {
+        self.lack_within(record, self.room())
+    }
+
+    fn is_closing(&self) -> bool {
+        !self.takes_records || self.catalog.pages.len() > MAX_INDEX_PAGES
+    }
+
+    /// The space from the start of the open batch to that of the index.
+    fn room(&self) -> usize {
+        let len = (self.segment.len.get() - self.position) as usize;
+        len.saturating_sub(index_reserve(self.catalog.pages.len()))
+    }
+
+    fn lack_within(&self, record: &Record<'_>, room: usize) -> Lack {
+        let lone = lone_frame_len(record.body_len());
         let (used, added) = match &self.batch {
             Some(Batch { end, frame: Some(frame), .. }) => {
                 // The open frame still needs its closing header page. A record that joins the frame
@@ -124,10 +153,7 @@ impl Appender {
         };
         let fits_batch =
             self.batch.as_ref().is_some_and(|batch| used + added <= batch.buffer.len().min(room));
-        if !self.takes_records
-            || index_pages > MAX_INDEX_PAGES
-            || (!fits_batch && used + lone > room)
-        {
+        if !fits_batch && used + lone > room {
             Lack::Segment
         } else if fits_batch {
             Lack::Nothing

@@ -7,6 +7,7 @@
 //! The writer and compaction append, and the reader looks here for bytes that are not in the file yet.
 
 mod batch;
+pub(super) mod grant;
 pub(super) mod journal;
 pub(super) mod writer;
 
@@ -17,6 +18,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::sync::Notify;
 
+use self::grant::Allowance;
 use self::journal::Journal;
 use self::writer::LogWriter;
 use super::context::Context;
@@ -91,7 +93,15 @@ impl Log {
     pub(super) async fn commit_change(&self, dir: usize) -> Result<()> {
         // Boxed, since every put's future would otherwise have its size.
         let outcome = Box::pin(self.log_writers[dir].commit()).await;
-        outcome.inspect_err(|_| self.has_failed_change.set(true))
+        outcome.inspect_err(|_| {
+            self.has_failed_change.set(true);
+            self.log_writers.iter().for_each(|log_writer| log_writer.grant.revoke());
+        })
+    }
+
+    /// One for each directory.
+    pub(super) fn allowances(&self) -> Vec<Allowance> {
+        self.log_writers.iter().map(|log_writer| log_writer.grant.allowance.clone()).collect()
     }
 
     /// A put that failed is in no index, and may be on disk all the same.

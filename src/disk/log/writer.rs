@@ -7,10 +7,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 
+use futures_lite::future::yield_now;
 use futures_util::FutureExt;
 use tokio::sync::{Mutex, MutexGuard, Notify};
 
 use super::batch::{Appender, Lack, Pages, page_at, segment_len_for};
+use super::grant::{Grant, worst_case};
+use crate::arena::PAGE;
 use crate::disk::context::Context;
 use crate::disk::dirs::inventory::Marker;
 use crate::disk::format::{MarkerState, Record, SegmentName, Serial};
@@ -31,6 +34,8 @@ const FIRST_SEGMENT_BYTES: u64 = 1 << 20;
 const SEGMENT_GROWTH: u64 = 8;
 /// Appends wait while this many segments are being sealed, each with a descriptor.
 const MAX_SEALING: usize = 2;
+/// A seal gives the puts that have claimed space this many ticks to be appended.
+const DRAIN_TICKS: usize = 16;
 
 /// How a log writer buffers its writes.
 #[derive(Clone, Copy)]
@@ -46,6 +51,7 @@ pub(in crate::disk) struct LogWriter {
     dir: usize,
     pacing: Pacing,
     state: RefCell<State>,
+    pub(super) grant: Grant,
     /// Held by the append that is getting a new batch or segment.
     append_lock: Mutex<()>,
     /// Held by the task that is syncing for everyone.
@@ -102,8 +108,8 @@ impl LogWriter {
     pub fn new(ctx: Rc<Context>, dir: usize) -> Self {
         let is_alone = ctx.settings.placement.has_one_dir_per_shard();
         let pacing = if is_alone { ALONE } else { ONE_OF_SEVERAL };
-        let (state, append_lock, sync_lock, progress, seal_wanted) = Default::default();
-        Self { ctx, dir, pacing, state, append_lock, sync_lock, progress, seal_wanted }
+        let (state, grant, append_lock, sync_lock, progress, seal_wanted) = Default::default();
+        Self { ctx, dir, pacing, state, grant, append_lock, sync_lock, progress, seal_wanted }
     }
 
     /// Whether `record` can be pushed at once, whatever its priority.
@@ -112,7 +118,10 @@ impl LogWriter {
         state.borrowed.is_none()
             && state.failed_writes.is_empty()
             && self.ctx.dirs.failure(self.dir).is_none()
-            && state.appender.as_ref().is_some_and(|open| open.lack(record) == Lack::Nothing)
+            && state
+                .appender
+                .as_ref()
+                .is_some_and(|open| open.lack(record, self.grant.promised()) == Lack::Nothing)
     }
 
     /// Waits until `record` can be [pushed](Self::push), which must then happen without an await.
@@ -127,9 +136,16 @@ impl LogWriter {
             }
             let (lack, held_bytes, sealing) = {
                 let state = self.state.borrow();
-                let lack =
-                    state.appender.as_ref().map_or(Lack::Segment, |appender| appender.lack(record));
-                (lack, state.held_bytes, state.sealing.len())
+                let lack = || {
+                    state
+                        .appender
+                        .as_ref()
+                        .map_or(Lack::Segment, |it| it.lack(record, self.grant.promised()))
+                };
+                if lack() == Lack::Segment {
+                    self.grant.revoke();
+                }
+                (lack(), state.held_bytes, state.sealing.len())
             };
             let must_repay = matches!(priority, Priority::Normal | Priority::AnySize)
                 && self.state.borrow().borrowed.is_some();
@@ -143,16 +159,54 @@ impl LogWriter {
                 _ if held_bytes >= self.pacing.write_behind_bytes => self.progress.notified().await,
                 Lack::Segment if sealing >= MAX_SEALING => self.progress.notified().await,
                 Lack::Segment => {
-                    Box::pin(self.start_segment(segment_len_for(record), priority)).await?
+                    Box::pin(self.start_segment(segment_len_for(record.body_len()), priority))
+                        .await?
                 }
                 Lack::Nothing => unreachable!("it has been repaid"),
-                Lack::Batch(len) => {
-                    self.send_batch();
-                    let buffer = self.ctx.buffers.take(len)?;
-                    self.state.borrow_mut().appender().open_batch(buffer);
-                }
+                Lack::Batch(len) => self.start_batch(len)?,
             }
         }
+    }
+
+    /// Lets callers claim more of the open segment, unless the log is short of space or behind.
+    pub fn renew_grant(&self) {
+        let state = self.state.borrow();
+        // Whoever holds the lock may be starting a segment for just what is promised now.
+        if self.grant.is_low()
+            && state.borrowed.is_none()
+            && state.failed_writes.is_empty()
+            && state.held_bytes < self.pacing.write_behind_bytes
+            && self.append_lock.try_lock().is_ok()
+            && let Some(appender) = &state.appender
+        {
+            self.grant.renew(appender.free_bytes());
+        }
+    }
+
+    pub fn revoke_grant(&self) {
+        self.grant.revoke();
+    }
+
+    /// As [`make_capacity`](Self::make_capacity), for a record whose caller has claimed its space. That
+    /// put has returned, so it is appended even if the directory has failed, and is then read from memory.
+    pub async fn redeem(&self, record: &Record<'_>) {
+        loop {
+            let lack = self.state.borrow_mut().appender().lack_of_promised(record);
+            match lack {
+                // Only a process that is out of address space has to wait for a buffer.
+                Lack::Batch(len) if self.start_batch(len).is_err() => yield_now().await,
+                Lack::Batch(_) => {}
+                Lack::Nothing => return self.grant.redeem(worst_case(record.body_len())),
+                Lack::Segment => unreachable!("the open segment has what is promised"),
+            }
+        }
+    }
+
+    fn start_batch(&self, len: usize) -> Result<()> {
+        self.send_batch();
+        let buffer = self.ctx.buffers.take(len)?;
+        self.state.borrow_mut().appender().open_batch(buffer);
+        Ok(())
     }
 
     /// Appends a record, which is readable at once, and returns its segment.
@@ -207,7 +261,7 @@ impl LogWriter {
             return Ok(());
         }
         // Yielding lets the requests that arrived with this one share its write and sync.
-        futures_lite::future::yield_now().await;
+        yield_now().await;
         if let Some(batch_len) = self.send_batch() {
             self.zero_ahead(batch_len);
         }
@@ -283,7 +337,15 @@ impl LogWriter {
     /// Seals the open segment. The next append starts another.
     pub async fn seal(&self) -> Result<()> {
         let lock = self.lock_appends().await;
-        self.retire_segment()?;
+        self.grant.revoke();
+        for _ in (0..DRAIN_TICKS).take_while(|_| self.grant.promised() > 0) {
+            yield_now().await;
+        }
+        match self.grant.promised() {
+            0 => self.retire_segment()?,
+            // Those puts may be waiting for a key lock whose holder waits for this seal.
+            _ => Box::pin(self.start_segment(segment_len_for(0), Priority::Compaction(0))).await?,
+        }
         drop(lock);
         self.retry_seals();
         self.wait_for_seals().await;
@@ -324,6 +386,12 @@ impl LogWriter {
                 state.completed += 1;
                 state.held_bytes -= extent.pages.held;
                 self.progress.notify_waiters();
+                let is_intact = |segment: &Segment| {
+                    state.failed_writes.iter().all(|it| it.tail.segment.key != segment.key)
+                };
+                if outcome.is_ok() && is_intact(&extent.tail.segment) {
+                    self.ctx.publish(&extent.tail.segment, extent.tail.end);
+                }
                 match outcome {
                     Ok(()) if self.ctx.is_persistent() => state.note_unsynced(extent.tail),
                     Ok(()) if extent.tail.file.is_at(extent.tail.file.path()) => {}
@@ -361,6 +429,7 @@ impl LogWriter {
                     tail.segment.len.set(tail.end);
                     tail.segment.file.allotment.set(tail.end);
                     tail.segment.phase.set(Phase::Sealed);
+                    self.ctx.publish(&tail.segment, tail.end);
                     ended(true);
                 }
                 Err(error) => {
@@ -480,6 +549,9 @@ impl LogWriter {
         let create = async || ctx.io.open(&new.path, mode).await;
         let file = ctx.dirs.space.with_reserve(&ctx.io, self.dir, priority, create).await?;
         let last = self.state.borrow().appender.as_ref().map_or(0, Appender::used);
+        // The puts that have claimed space in the old segment may be appended to the new one.
+        let least = least
+            + Some(self.grant.promised()).filter(|&it| it > 0).map_or(0, |it| it + 2 * PAGE as u64);
         let usual = FIRST_SEGMENT_BYTES.max(SEGMENT_GROWTH * last).min(ctx.settings.segment_size);
         let prepare = async {
             let (allocator, lens) = (&ctx.allocator, least..=usual);

@@ -11,7 +11,7 @@ use tokio::sync::{Mutex, Notify};
 use crate::arena::PAGE;
 use crate::disk::context::Context;
 use crate::disk::format::{Record, Serial};
-use crate::disk::index::{BlockIndex, Key};
+use crate::disk::index::BlockIndex;
 use crate::disk::log::Log;
 use crate::disk::read::Reader;
 use crate::disk::segment::{Phase, Segment, SegmentFile};
@@ -54,8 +54,8 @@ pub(in crate::disk) struct Due {
     is_gainful: bool,
 }
 
-/// The oldest dead put of each of the two segments with the oldest. That gives the oldest dead put
-/// outside any one segment.
+/// The two lowest of the segments' oldest dead versions, each with its segment. Whichever segment is left
+/// out, one of them is the oldest dead version in the rest.
 pub(in crate::disk) struct OldestDead([Option<(Serial, u32)>; 2]);
 
 impl OldestDead {
@@ -310,8 +310,7 @@ impl Compactor {
             Some(_) => self.index.is_current(record, segment),
             // A tombstone is not needed if the id has a later put, which hides the same records.
             None => {
-                self.index.table().get(&Key::new(record.namespace, record.id)).is_none()
-                    && oldest.needs(segment, record.version)
+                self.index.locate(record.into()).is_none() && oldest.needs(segment, record.version)
             }
         };
         let ours =

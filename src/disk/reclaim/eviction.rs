@@ -80,6 +80,16 @@ impl Evictor {
 
     /// Evicts ahead of need. `true` if that freed something.
     pub async fn regain_headroom(&self, copies: &dyn Copies) -> Result<bool> {
+        if self.index.lacks_headroom() {
+            let _guard = self.compactor.lock.lock().await;
+            let outcome = self.evict(copies).await;
+            self.index.evictions.update(|count| count + u64::from(matches!(outcome, Ok(true))));
+            self.index.eviction_ended.notify_waiters();
+            if outcome? {
+                return Ok(true);
+            }
+        }
+        self.index.eviction_ended.notify_waiters();
         if !self.ctx.lacks_headroom() || self.index.ages.evictable_bytes() == 0 {
             return Ok(false);
         }

@@ -2,8 +2,8 @@
 //!
 //! [`Reclaimer`] runs three parts: the [`Compactor`] rewrites segments, the [`Evictor`] drops a cache's cold
 //! blocks, and the [`Reaper`] deletes unused blob files. No file is deleted until whatever replaced its
-//! records is durable and its last reader is done. The compactor's lock lets one segment be rewritten at a
-//! time.
+//! records is durable and the shard's reads of it have ended. The compactor's lock lets one segment be
+//! rewritten at a time.
 //!
 //! The disk store runs the background tasks, and repair calls the compactor.
 

@@ -10,6 +10,7 @@ pub(super) mod open;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashSet};
+use std::mem;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -22,8 +23,8 @@ use self::open::Store;
 use super::blob::BlobFiles;
 use super::context::Context;
 use super::dirs::inventory::Inventory;
-use super::format::{Extension, Manifest, Put, Record, Serial, is_protected};
-use super::index::{BlockIndex, Key, Location, Table};
+use super::format::{Extension, Manifest, Namespace, Put, Record, Serial, is_protected};
+use super::index::{BlockIndex, Location, Locations, Name};
 use super::log::journal::journal_len;
 use super::log::{Log, journal};
 use super::read::scan::{Contents, SegmentReader};
@@ -50,17 +51,18 @@ pub(crate) struct Recovery {
     compactor: Rc<Compactor>,
     store: Arc<Store>,
     /// From recovery until a cache starts, the ids with a protected put that is no longer current.
-    superseded: Cell<HashSet<Key>>,
+    superseded: Cell<HashSet<SmolStr>>,
     findings: RefCell<Vec<Finding>>,
 }
 
 /// What recovery remembers beyond the index.
 struct Replay {
-    tombstones: Table<Serial>,
+    /// The newest tombstone of each id. Only its version is set.
+    tombstones: Locations,
     /// By version, the blob files of the puts that are current so far.
     files: BTreeMap<Serial, (Serial, u64, String)>,
     /// In a cache, the ids that have a protected put which is no longer current.
-    superseded: HashSet<Key>,
+    superseded: HashSet<SmolStr>,
 }
 
 impl Recovery {
@@ -88,7 +90,11 @@ impl Recovery {
     pub(super) async fn recover(&self, hasher: ahash::RandomState) -> Result<()> {
         let ctx = self.ctx.clone();
         let (files, superseded) = Default::default();
-        let mut replay = Replay { tombstones: Table::new(hasher), files, superseded };
+        let mut replay = Replay {
+            tombstones: Locations::new(hasher, ctx.settings.placement.shards),
+            files,
+            superseded,
+        };
         let mut findings = if ctx.shard == 0 { self.store.findings.clone() } else { Vec::new() };
         let segments = self.store.segments.iter();
         let ours = segments.filter(|file| file.owner.is_none_or(|owner| owner == ctx.shard));
@@ -168,11 +174,11 @@ impl Recovery {
     /// The highest version wins. Of two copies that compaction left, the later segment's does.
     /// A tombstone wins over the put whose version it has.
     fn replay_record(&self, segment: &Segment, record: &Record<'_>, replay: &mut Replay) {
-        let key = Key::new(record.namespace, record.id);
-        let current = self.index.table().get(&key).map(|location| location.version());
+        let name = Name::from(record);
+        let current = self.index.locate(name).map(|location| location.version);
         let is_superseded = match current {
             Some(current) => current > record.version,
-            None => replay.tombstones.get(&key).is_some_and(|&it| it >= record.version),
+            None => replay.tombstones.get(name).is_some_and(|it| it.version >= record.version),
         };
         let (doubts, settings) = (&self.store.doubts, &self.ctx.settings);
         if settings.is_cache
@@ -184,7 +190,7 @@ impl Recovery {
         }
         let mut note_dead = |extension: Option<Extension>| {
             if settings.is_cache && is_protected(record.id, extension) {
-                replay.superseded.insert(key.clone());
+                replay.superseded.insert(record.id.into());
             }
         };
         if is_superseded {
@@ -196,14 +202,18 @@ impl Recovery {
         }
         if let Some(replaced) = self.index.enter(record, Some(segment)) {
             note_dead(replaced.extension());
-            replay.files.remove(&replaced.version());
+            replay.files.remove(&replaced.version);
         }
         match record.put {
             Some(Put { file: Some(file), size, .. }) => {
                 _ = replay.files.insert(record.version, (file.name, size, record.id.to_owned()))
             }
             Some(_) => {}
-            None => _ = replay.tombstones.insert(key, record.version),
+            None => {
+                let mut tombstone = Location::default();
+                tombstone.version = record.version;
+                replay.tombstones.set(replay.tombstones.hash(name), name, Some(tombstone));
+            }
         }
     }
 
@@ -268,24 +278,33 @@ impl Recovery {
         let is_suspect = |version: Serial| {
             version.epoch < eras.void_before || doubts.invalidated.contains(&version)
         };
-        let suspect =
-            |(position, _, it): (_, _, &Location)| is_suspect(it.version()).then_some(position);
-        let suspects = Vec::from_iter(self.index.table().iter().filter_map(suspect));
-        for positions in suspects.chunks(BATCH) {
-            let (mut stale, mut removed) = (Vec::<(SmolStr, _)>::new(), Vec::new());
-            for &position in positions {
-                let index = self.index.table();
-                let (key, location) = index.at(position);
-                let (Some(id), version) = (key.user_name(), location.version()) else { continue };
-                let is_void = match is_protected(&id, location.extension()) {
-                    true => version.epoch < eras.protected_void_before,
-                    false => version.epoch < eras.void_before,
-                };
-                if is_void || doubts.invalidated.contains(&version) {
-                    removed.extend((!is_void || superseded.contains(key)).then_some(stale.len()));
-                    stale.push((id.into(), version));
-                }
+        let (locations, mut stale, mut removed) =
+            (&self.index.locations, Vec::<(SmolStr, _)>::new(), Vec::new());
+        for stripe in 0..locations.stripes() {
+            locations.scan(
+                stripe,
+                "",
+                |it| is_suspect(it.version),
+                |name, location| {
+                    let version = location.version;
+                    let is_void = match is_protected(name.id, location.extension()) {
+                        true => version.epoch < eras.protected_void_before,
+                        false => version.epoch < eras.void_before,
+                    };
+                    if name.namespace == Namespace::User
+                        && (is_void || doubts.invalidated.contains(&version))
+                    {
+                        removed.extend(
+                            (!is_void || superseded.contains(name.id)).then_some(stale.len()),
+                        );
+                        stale.push((name.id.into(), version));
+                    }
+                },
+            );
+            if stale.len() < BATCH && stripe + 1 < locations.stripes() {
+                continue;
             }
+            let (stale, removed) = (mem::take(&mut stale), mem::take(&mut removed));
             let removed = removed.iter().map(|&at| (&*stale[at].0, stale[at].1));
             if !self.ctx.settings.is_read_only
                 && let Err(error) =

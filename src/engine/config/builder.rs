@@ -29,7 +29,7 @@ pub struct Config {
     pub(crate) shards: Option<usize>,
     pub(crate) pinning: Pinning,
     pub(crate) busy_poll: Duration,
-    pub(crate) read_poll: Duration,
+    pub(crate) index_memory: Option<u64>,
     pub(crate) memory: Option<u64>,
     pub(crate) io: IoMode,
     pub(crate) direct_io: bool,
@@ -110,7 +110,7 @@ impl Default for Config {
             shards: None,
             pinning: Pinning::Auto,
             busy_poll: Duration::ZERO,
-            read_poll: Duration::from_micros(200),
+            index_memory: None,
             memory: None,
             io: IoMode::Auto,
             direct_io: true,
@@ -279,20 +279,20 @@ impl Config {
         self
     }
 
-    /// How long a shard stays awake for a read, when reads come one at a time and the device answers
-    /// that quickly. It can be up to a second, and the default is 200 µs.
-    ///
-    /// That saves each such read a wake-up, and spends the CPU that the shard would have slept
-    /// through. Zero turns it off.
-    pub fn read_poll(mut self, window: Duration) -> Self {
-        self.read_poll = window;
-        self
-    }
-
     /// The budget, in bytes, for blocks in memory across all shards. The default is a quarter of
     /// the least of the host's memory, the cgroup's limits, and what the process may still map.
     pub fn memory(mut self, bytes: u64) -> Self {
         self.memory = Some(bytes);
+        self
+    }
+
+    /// The most memory that the index of the blocks on disk takes, beside the budget. The default is the
+    /// same as the budget's, and a block takes 60 to 90 bytes of it with the usual ids.
+    ///
+    /// At the bound a [cache](Self::cache) evicts. Any other store refuses new ids with
+    /// [`DiskFull`](crate::ErrorKind::DiskFull), and still opens with all that it holds.
+    pub fn index_memory(mut self, bytes: u64) -> Self {
+        self.index_memory = Some(bytes);
         self
     }
 

@@ -26,7 +26,7 @@ struct Settings {
     shards: Option<usize>,
     pinning: Option<Typed<Pinning>>,
     busy_poll: Option<Typed<Duration>>,
-    read_poll: Option<Typed<Duration>>,
+    index_memory: Option<Typed<Size>>,
     memory: Option<Typed<Size>>,
     disk_quota: Option<Typed<Size>>,
     #[serde(default)]
@@ -84,7 +84,7 @@ impl Settings {
             .with(self.shards, Config::shards)
             .with(self.pinning.map(|it| it.0), Config::pinning)
             .with(self.busy_poll.map(|it| it.0), Config::busy_poll)
-            .with(self.read_poll.map(|it| it.0), Config::read_poll)
+            .with(bytes(self.index_memory), Config::index_memory)
             .with(bytes(self.memory), Config::memory)
             .with(bytes(self.disk_quota), Config::disk_quota)
             .with(self.retire_dirs.into_iter().map(path), Config::retire_dir)

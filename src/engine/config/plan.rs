@@ -20,6 +20,9 @@ const MIN_QUOTA_BYTES_PER_LOG_WRITER: u64 = 1 << 20;
 /// By default there are only as many shards as can each have this much of the process's limits.
 const DESCRIPTORS_PER_SHARD: u64 = 32;
 const ADDRESS_BYTES_PER_SHARD: u64 = 256 << 20;
+/// Callers' threads get this many rings for each CPU, but at most one for this many descriptors.
+const RINGS_PER_CPU: usize = 4;
+const DESCRIPTORS_PER_RING: u64 = 16;
 const MIN_SEGMENT_BYTES: u64 = 64 << 10;
 const MAX_POLL: Duration = Duration::from_secs(1);
 
@@ -52,7 +55,8 @@ impl Plan {
         let cpus = assign_cpus(&config, host)?;
         let shards = cpus.len();
 
-        let memory_budget = config.memory.unwrap_or((host.usable_memory / 4).max(MIN_MEMORY_BYTES));
+        let default_memory = (host.usable_memory / 4).max(MIN_MEMORY_BYTES);
+        let memory_budget = config.memory.unwrap_or(default_memory);
         if !(MIN_MEMORY_BYTES..=host.memory).contains(&memory_budget) {
             return Err(Error::invalid_config(format!(
                 "the memory budget is {memory_budget} bytes; it must be at least {MIN_MEMORY_BYTES}, \
@@ -77,7 +81,8 @@ impl Plan {
         within("segment_size", config.segment_size, MIN_SEGMENT_BYTES..=1 << 30)?;
         within("max_get_size", config.max_get_size, 1..=u64::MAX)?;
         within("busy_poll", config.busy_poll, Duration::ZERO..=MAX_POLL)?;
-        within("read_poll", config.read_poll, Duration::ZERO..=MAX_POLL)?;
+        let index_memory = config.index_memory.unwrap_or(default_memory);
+        within("index_memory", index_memory, MIN_MEMORY_BYTES..=u64::MAX)?;
         // A shard writes to every directory that has one of its slots.
         let dirs = config.dirs.len();
         let log_writers = (0..dirs * shards).map(|slot| (slot % dirs, slot % shards));
@@ -125,6 +130,7 @@ impl Plan {
             max_file_size: host.file_size,
             segment_size,
             quota: config.disk_quota,
+            index_memory,
             is_cache: config.cache,
             may_lose_dirs,
             lost_dirs_epoch: 0,
@@ -146,7 +152,8 @@ impl Plan {
                 memory_budget,
                 max_get_size: config.max_get_size,
                 busy_poll: config.busy_poll,
-                read_poll: config.read_poll,
+                caller_rings: (RINGS_PER_CPU * host.parallelism)
+                    .min((host.descriptors / DESCRIPTORS_PER_RING) as usize),
                 access,
                 disk,
             },

@@ -11,7 +11,8 @@ use tracing::{Instrument, debug_span};
 
 use crate::engine::{Engine, send_routed};
 use crate::limits::{MAX_BLOCK_BYTES, MAX_METADATA_BYTES};
-use crate::shard::{Answer, Mailbox, Put, Request, Target, Weight, WhenPresent};
+use crate::memory::Queued;
+use crate::shard::{Answer, DirectPut, Mailbox, Put, Request, Target, Weight, WhenPresent};
 use crate::{Error, PutOptions, Result};
 
 impl Engine {
@@ -71,9 +72,9 @@ impl Engine {
         let (mailbox, target) = self.route_put(id.as_ref(), data.len() as u64, &options)?;
         let id = target.id.clone();
         let sent = mailbox.try_send(Weight::Write(data.len()), |reply| {
-            let unsettled = Some(self.shared().unsettle(&target));
-            let put = Put { target, options, when_present: WhenPresent::Replace };
-            Request::Put { put, data, unsettled, reply }
+            let put =
+                self.shared().queue_put(target, options, WhenPresent::Replace, Queued::Detached);
+            Request::Put(put, data, reply)
         });
         sent.map(PendingPut).map_err(|error| error.during("put", &id))
     }
@@ -96,12 +97,29 @@ impl Engine {
         options: PutOptions,
         when_present: WhenPresent,
     ) -> Answer<bool> {
-        let (route, size) = (self.route_put(id, data.len() as u64, &options), data.len());
+        let (shared, size) = (self.shared(), data.len());
+        shared.pass_fences().await;
+        let route = self.route_put(id, size as u64, &options);
+        if let Ok((_, target)) = &route
+            && DirectPut::attempt(shared, target, &data, &options, &when_present)
+        {
+            shared.cooperate().await;
+            return Answer::ready(Ok(true));
+        }
         let request = |target, reply| {
-            let put = Put { target, options, when_present };
-            Request::Put { put, data, unsettled: None, reply }
+            Request::Put(self.queue_put(target, options, when_present), data, reply)
         };
         send_routed(route, Weight::Write(size), request).await
+    }
+
+    /// A put that its caller will wait for.
+    pub(crate) fn queue_put(
+        &self,
+        target: Target,
+        options: PutOptions,
+        when_present: WhenPresent,
+    ) -> Put {
+        self.shared().queue_put(target, options, when_present, Queued::Awaited)
     }
 
     pub(crate) fn route_put(

@@ -131,9 +131,12 @@ fn supervise(
                 // The other shards would wait for one that panicked before it had started.
                 let run =
                     AssertUnwindSafe(|| run_shard(assignment, plan.io, shared, roots, started));
-                catch_unwind(run)
-                    .unwrap_or_else(|_| Err(shard_panicked()))
-                    .inspect_err(|error| shared.shut_down(index, error.clone()))
+                let outcome = catch_unwind(run).unwrap_or_else(|_| Err(shard_panicked()));
+                // Their watchdog has ended with this shard.
+                if index == 0 {
+                    shared.rings.close();
+                }
+                outcome.inspect_err(|error| shared.shut_down(index, error.clone()))
             };
             thread::Builder::new()
                 .name(format!("blockyard-{index}"))
@@ -217,6 +220,11 @@ fn run_shard(
                 spawn_local(make());
             }
         });
+        if index == 0 {
+            shared.rings.open(info.io, shared.settings().caller_rings);
+            let shared = shared.clone();
+            spawn_local(async move { shared.rings.watch().await });
+        }
         let disk = shared.settings().disk;
         if index == 0 && disk.durability != Durability::Scratch && !disk.is_read_only {
             for root in &roots {

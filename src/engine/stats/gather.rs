@@ -9,6 +9,7 @@ impl Engine {
     /// Usage, counters and latency for the engine, each shard and each directory. It is cheap enough
     /// to ask every second, and does not wait in a full queue.
     pub async fn stats(&self) -> Result<Stats> {
+        self.shared().pass_fences().await;
         gather(self.shared()).await
     }
 }

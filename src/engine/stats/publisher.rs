@@ -61,7 +61,7 @@ const OF_SHARD: &[Metric<ShardStats>] = &[
     Metric("blockyard_promotions_total", "Blocks read back into memory", Counter(|it| it.promotions)),
     Metric("blockyard_compactions_total", "Segments reclaimed", Counter(|it| it.compactions)),
     Metric("blockyard_errors_total", "Requests that failed", Counter(|it| it.errors)),
-    Metric("blockyard_get_seconds", "Reads that were not memory hits", Histogram(|it| &it.get_latency)),
+    Metric("blockyard_get_seconds", "Reads other than memory hits and misses", Histogram(|it| &it.get_latency)),
     Metric("blockyard_put_seconds", "Puts and commits", Histogram(|it| &it.put_latency)),
     Metric("blockyard_remove_seconds", "Removes", Histogram(|it| &it.remove_latency)),
 ];

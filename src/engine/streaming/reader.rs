@@ -14,7 +14,7 @@ use tokio::io::{AsyncBufRead, AsyncRead, AsyncSeek, ReadBuf};
 use tracing::{Instrument, debug_span};
 
 use crate::engine::Engine;
-use crate::shard::{Handle, Mailbox, Opened, Request, Weight};
+use crate::shard::{Extent, Handle, Lookup, Mailbox, Opened, Request, Weight};
 use crate::{Block, Error, Result};
 
 /// The size of one read. Reads end on multiples of it, so no checksummed chunk is read twice.
@@ -68,9 +68,21 @@ type Fetch = Pin<Box<dyn Future<Output = Result<Block>> + Send + Sync>>;
 impl Engine {
     /// Opens a block for streaming and seeking.
     pub async fn reader(&self, id: impl AsRef<str>) -> Result<Option<BlockReader>> {
-        let opened = match self.shared().lend(id.as_ref()) {
+        let whole = match self.direct().look_up(id.as_ref()) {
+            Lookup::Found(block) => Some(block),
+            Lookup::Absent => {
+                self.shared().cooperate().await;
+                return Ok(None);
+            }
+            Lookup::OnDisk(cold) if cold.block.is_packed() => {
+                self.read_cold(id.as_ref(), &cold, Extent::WHOLE, false).await
+            }
+            Lookup::OnDisk(_) | Lookup::AskShard => None,
+        };
+        let opened = match whole {
             Some(block) => Some(Opened::Whole(block)),
             None => {
+                self.shared().pass_fences().await;
                 let (mailbox, target) = self.route(id.as_ref())?;
                 let span = debug_span!("reader", id = ?target.id);
                 let open = |reply| Request::Open(target, reply);

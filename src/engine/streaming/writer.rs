@@ -14,7 +14,7 @@ use tracing::{Instrument, debug_span};
 use crate::engine::Engine;
 use crate::engine::ops::put::check_size;
 use crate::memory::Charge;
-use crate::shard::{Answer, Handle, Mailbox, Put, Request, Target, Weight, WhenPresent};
+use crate::shard::{Answer, Handle, Mailbox, Request, Target, Weight, WhenPresent};
 use crate::{Error, PutOptions, Result, StorageLevel};
 
 /// What one request carries, once the block is known to be too large to pack.
@@ -272,7 +272,7 @@ impl BlockWriter {
         self.start_send(data);
         poll_fn(|cx| self.poll_settled(cx)).await?;
         let span = debug_span!("commit", id = ?self.target.id, size = self.size);
-        let put = Put { target: self.target, options: self.options, when_present };
+        let put = self.engine.queue_put(self.target, self.options, when_present);
         let commit = |reply| Request::CommitUpload(handle, put, reply);
         self.mailbox.call(Weight::Write(0), commit).instrument(span).await
     }

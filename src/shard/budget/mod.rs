@@ -22,6 +22,10 @@ use crate::{Error, ErrorKind, Result, StorageLevel};
 const GATHER_ROUNDS: usize = 256;
 /// A shard over its share is asked for at least this fraction of it, to save round trips.
 const REBALANCE_FRACTION: u64 = 64;
+/// Small blocks evict this fraction of the budget at a time, within these bounds.
+const SLACK_FRACTION: u64 = 256;
+const MAX_SLACK_BYTES: u64 = 512 << 10;
+const LEAST_BUDGET_WITH_SLACK: u64 = 16 << 20;
 
 /// Reserves memory for one shard's blocks.
 #[derive(Clone, Copy)]
@@ -59,21 +63,40 @@ impl Budget<'_> {
         need: Need,
         own_lock: Option<u64>,
     ) -> Result<Option<Reservation>> {
-        let mut funds = Charge::empty(&self.shard.shared.ledger);
-        if self.shard.memory.borrow_mut().cost(demand) > self.shard.shared.ledger.budget() {
+        let (ledger, payloads) =
+            (&self.shard.shared.ledger, self.shard.memory.borrow().payloads.clone());
+        let mut funds = Charge::empty(ledger);
+        if payloads.lock().cost(demand) > ledger.budget() {
             return Ok(None);
         }
-        let bytes = self.shortfall(demand, &mut funds);
-        let wanted = EvictRequest { bytes, at_least: 0, demand, need, own_lock };
-        if bytes > 0 && !Box::pin(self.raise(wanted, &mut funds)).await? {
-            return Ok(None);
+        // A caller may take the cell that this counted on, so it can need more than one round.
+        loop {
+            let bytes = match payloads.lock().reserve(demand, &mut funds) {
+                Ok(reservation) => return Ok(Some(reservation)),
+                Err(bytes) => bytes,
+            };
+            let wanted = EvictRequest { bytes, at_least: 0, demand, need, own_lock };
+            if bytes == 0 || !Box::pin(self.raise(wanted, &mut funds)).await? {
+                return Ok(None);
+            }
         }
-        Ok(self.shard.memory.borrow_mut().reserve(demand, funds))
     }
 
     /// Takes what the budget has free towards `demand`, and returns what is still missing.
     fn shortfall(&self, demand: Demand, funds: &mut Charge) -> u64 {
-        funds.top_up(self.shard.memory.borrow_mut().cost(demand))
+        self.shard.memory.borrow().payloads.lock().top_up(demand, funds)
+    }
+
+    /// What to evict beyond the need of a small block, so that the next puts find free budget and need not
+    /// wait for the shard.
+    fn slack_for(&self, demand: Demand) -> u64 {
+        let budget = self.shard.shared.ledger.budget();
+        let slack = (budget / SLACK_FRACTION).min(MAX_SLACK_BYTES);
+        if budget >= LEAST_BUDGET_WITH_SLACK && demand.payload as u64 <= slack / 4 {
+            slack
+        } else {
+            0
+        }
     }
 
     /// Evicts until `funds` cover the demand. Freed memory goes straight into `funds`, so no other
@@ -93,7 +116,8 @@ impl Budget<'_> {
             if wanted.bytes == 0 {
                 return Ok(true);
             }
-            let victims = self.choose_victims(wanted);
+            let bytes = wanted.bytes + self.slack_for(wanted.demand);
+            let victims = self.choose_victims(EvictRequest { bytes, ..wanted });
             if victims.gain < wanted.bytes {
                 funds.shrink_to(0);
                 return self.gather(wanted, funds).await;
@@ -126,10 +150,15 @@ impl Budget<'_> {
             if offers.iter().map(|offer| offer.bytes).sum::<u64>()
                 < self.shortfall(wanted.demand, funds)
             {
-                if offers.iter().any(|offer| offer.was_busy) || mem::take(&mut may_look_again) {
+                if offers.iter().any(|offer| offer.was_busy) {
                     continue;
                 }
-                return Ok(false);
+                if !mem::take(&mut may_look_again) {
+                    return Ok(false);
+                }
+                // Accepted puts can be evicted only once their shard has seen them. This queues behind them.
+                let _ = self.ask(self.shard.index, wanted, Request::Survey).await;
+                continue;
             }
             may_look_again = wanted.need == Need::Required;
             for shard in [self.shard.index].into_iter().chain(peers()) {

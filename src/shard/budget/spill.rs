@@ -1,7 +1,6 @@
 //! Taking blocks out of memory: writing them to disk first, and disposing of callers' values.
 
 use std::cell::Cell;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::sync::Notify;
@@ -88,9 +87,8 @@ impl Spiller<'_> {
         let retired = self.shard.memory.borrow_mut().take_retired();
         if !retired.is_empty() {
             let _busy = self.unfinished.begin();
-            let free = move || -> Vec<_> {
-                retired.into_iter().filter_map(Arc::into_inner).map(Entry::into_charge).collect()
-            };
+            let free =
+                move || -> Vec<_> { retired.into_iter().filter_map(Entry::into_charge).collect() };
             // A panic gives the charges back as it unwinds.
             off_shard(free).await.into_iter().flatten().for_each(|charge| freed.absorb(charge));
         }
@@ -98,7 +96,7 @@ impl Spiller<'_> {
     }
 
     /// An entry's bytes, which for values means serializing them.
-    pub async fn bytes_of(&self, entry: Arc<Entry>) -> Result<Block> {
+    pub async fn bytes_of(&self, entry: Entry) -> Result<Block> {
         let Some(values) = entry.values() else { return Ok(Block::in_memory(entry)) };
         let (bytes, Rest::Done(shape)) = Box::pin(values.serialize(None, usize::MAX)).await? else {
             unreachable!("no buffer holds `usize::MAX` bytes");
@@ -108,7 +106,7 @@ impl Spiller<'_> {
 
     /// Returns `false` if the block's serializer has failed. The put that needs the memory then
     /// finds other victims.
-    async fn spill(&self, entry: &Arc<Entry>) -> Result<bool> {
+    async fn spill(&self, entry: &Entry) -> Result<bool> {
         match self.stage_spill(entry).await {
             Ok(staged) => {
                 self.shard.disk.index.apply(staged);
@@ -117,19 +115,18 @@ impl Spiller<'_> {
                 Ok(true)
             }
             Err(error) if entry.values().is_some_and(Values::is_unspillable) => {
-                tracing::warn!(id = ?entry.label().id, %error, "this block stays in memory");
+                tracing::warn!(id = ?entry.id(), %error, "this block stays in memory");
                 Ok(false)
             }
             Err(error) => Err(error),
         }
     }
 
-    async fn stage_spill<'a>(&self, entry: &'a Arc<Entry>) -> Result<Staged<'a>> {
+    async fn stage_spill<'a>(&self, entry: &'a Entry) -> Result<Staged<'a>> {
         // A persistent store spills only a block whose copy on disk was removed, and the new record
         // must outrank that tombstone.
         let version = Some(entry.version()).filter(|_| !self.shard.disk.is_persistent());
-        let (id, attributes) =
-            (entry.label().id, Attributes { version, ..attributes(entry.label()) });
+        let (id, attributes) = (entry.id(), Attributes { version, ..attributes(entry.label()) });
         let writer = &self.shard.disk.writer;
         let Some(values) = entry.values() else {
             return writer.stage_put(id, attributes, Block::in_memory(entry.clone())).await;
@@ -160,7 +157,7 @@ impl Spiller<'_> {
         let entry = memory.entry(slot);
         // A cache's disk must still learn of the hits that memory took.
         if self.shard.settings.disk.is_cache && entry.take_was_read() {
-            self.shard.disk.index.note_read(entry.label().id);
+            self.shard.disk.index.note_read(entry.id());
         }
         if memory.evict(slot, proceeds) {
             self.shard.count(|stats| stats.memory_evictions += 1);

@@ -58,6 +58,14 @@ impl<T> Admission<T> {
         }
     }
 
+    pub fn free_credit(&self) -> u32 {
+        self.state.load(Ordering::Acquire) & FREE
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.state.load(Ordering::Acquire) & CLOSED != 0
+    }
+
     pub fn parked(&self) -> usize {
         self.parked.lock().1.len()
     }

@@ -12,15 +12,27 @@ const RUNG: u32 = 1;
 const ASLEEP: u32 = 1 << 1;
 const DEAD: u32 = 1 << 2;
 
+/// The low bit of `backlog`: the shard has a timer running, and will look at the queue when it ends.
+const HAS_TIMER: u32 = 1;
+/// Even then, it is woken each time that the backlog passes a multiple of this.
+const WAKE_BACKLOG: u32 = 64 << 1;
+
 pub(crate) struct Inbox<T> {
     queue: SegQueue<T>,
     state: AtomicU32,
+    /// The weight of the messages that nobody waits for, since the shard last looked.
+    backlog: AtomicU32,
     sleeper: Mutex<Option<Waker>>,
 }
 
 impl<T> Inbox<T> {
     pub fn new() -> Self {
-        Self { queue: SegQueue::new(), state: AtomicU32::new(0), sleeper: Mutex::new(None) }
+        Self {
+            queue: SegQueue::new(),
+            state: AtomicU32::new(0),
+            backlog: AtomicU32::new(0),
+            sleeper: Mutex::new(None),
+        }
     }
 
     /// Either the shard receives `message`, or it is dropped. It is never left in the queue.
@@ -33,6 +45,27 @@ impl<T> Inbox<T> {
         if !self.ring() {
             self.discard();
         }
+    }
+
+    /// Queues a message that nobody waits for. [`ring_lazily`](Self::ring_lazily) must follow.
+    pub fn push(&self, message: T) {
+        self.queue.push(message);
+    }
+
+    /// Waking the shard costs more than such a message, so while they keep coming it is woken for many at
+    /// once, and a timer finds the last few.
+    pub fn ring_lazily(&self, weight: u32) {
+        let before = self.backlog.fetch_add(weight << 1, Ordering::AcqRel);
+        let is_due =
+            before & HAS_TIMER == 0 || before % WAKE_BACKLOG + (weight << 1) >= WAKE_BACKLOG;
+        if is_due && !self.ring() {
+            self.discard();
+        }
+    }
+
+    /// The shard calls this before it looks at the queue. It says whether lazy messages have come.
+    pub fn take_backlog(&self, has_timer: bool) -> bool {
+        self.backlog.swap(has_timer.into(), Ordering::AcqRel) > HAS_TIMER
     }
 
     /// Makes the shard run another tick, and returns `false` if it has ended. Of many callers, only
@@ -72,6 +105,7 @@ impl<T> Inbox<T> {
     /// Ends the inbox for good, and drops what is in it.
     pub fn shut_down(&self) {
         self.state.fetch_or(DEAD, Ordering::AcqRel);
+        self.take_backlog(false);
         self.discard();
     }
 

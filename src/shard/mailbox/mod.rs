@@ -27,6 +27,8 @@ const CREDITS: u32 = 1024;
 /// A write takes a credit for each this many bytes, so a shard holds at most 16 MiB of them, or one
 /// larger block.
 const CREDIT_BYTES: usize = 16 << 10;
+/// A write that nobody waits for counts as one more for each this many bytes, towards waking the shard.
+const LAZY_WEIGHT_BYTES: usize = 8 << 10;
 
 /// What a request takes of its shard's queue until it is done. Reads and writes are admitted
 /// apart, so that a slow disk holding up writers does not shut readers out.
@@ -80,6 +82,36 @@ struct Ticket<'a> {
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
         self.admission.withdraw(self.number, |parked| self.mailbox.admit(parked));
+    }
+}
+
+/// The credit for one write that nobody will wait for. Dropping it tells the shard of the request, or
+/// returns the credit if none was queued.
+pub(super) struct Admitted<'a> {
+    mailbox: &'a Mailbox,
+    credits: Credits,
+    bytes: usize,
+    is_sent: bool,
+}
+
+impl Admitted<'_> {
+    /// It wakes nobody, so it may be called under a lock.
+    pub fn queue(&mut self, request: Request) {
+        self.mailbox.inbox.push((request, self.credits));
+        self.is_sent = true;
+    }
+}
+
+impl Drop for Admitted<'_> {
+    fn drop(&mut self) {
+        if self.is_sent {
+            return self.mailbox.inbox.ring_lazily(1 + (self.bytes / LAZY_WEIGHT_BYTES) as u32);
+        }
+        self.mailbox.refund(self.credits);
+        // A shard that is closing waits for this credit.
+        if self.mailbox.writes.is_closed() {
+            self.mailbox.inbox.ring();
+        }
     }
 }
 
@@ -139,6 +171,23 @@ impl Mailbox {
             false if self.is_closing() => Err(self.why_closed()),
             false => Err(Error::new(ErrorKind::Busy, "the shard's queue is full")),
         }
+    }
+
+    /// Takes the credit for a write that nobody will wait for, if it is free now.
+    pub(super) fn try_admit(&self, bytes: usize) -> Option<Admitted<'_>> {
+        let credits = Credits::from(Weight::Write(bytes));
+        self.writes.try_pass(credits.writes).then(|| Admitted {
+            mailbox: self,
+            credits,
+            bytes,
+            is_sent: false,
+        })
+    }
+
+    /// Whether it is closed, and every write that was admitted is done. The shard must not end before, since such a write
+    /// may have returned to its caller.
+    pub(super) fn has_no_writes(&self) -> bool {
+        self.writes.is_closed() && self.writes.free_credit() == CREDITS
     }
 
     /// The number of requests that wait for credit.

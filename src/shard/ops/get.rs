@@ -2,25 +2,27 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
+use futures_lite::future::yield_now;
 use futures_util::{StreamExt, stream};
 
 use super::expiry::Expirer;
 use crate::disk::{Found, Name, Serial};
 use crate::memory::{Demand, Entry, Label};
 use crate::shard::budget::{Budget, Spiller};
-use crate::shard::request::{Extent, Need, Target, Tier};
+use crate::shard::request::{Extent, Need, Promotion, Target, Tier};
 use crate::shard::state::Shard;
-use crate::{Block, BlockId, BlockStatus, Error, ErrorKind, Result};
+use crate::{Block, BlockId, BlockStatus, Error, ErrorKind, Result, StorageLevel};
 
 /// Pieces of state read at once.
 const LOAD_DEPTH: usize = 32;
+/// A scan yields to the shard's other work after this many blocks in memory.
+const SCAN_BATCH: usize = 1024;
 
 /// Where a read found its block.
 pub(in crate::shard) enum Source {
-    Memory(Arc<Entry>),
+    Memory(Entry),
     Disk(Found),
 }
 
@@ -52,7 +54,7 @@ impl ReadOps<'_> {
     /// Finds a block, after the changes to it that arrived earlier.
     pub async fn look_up(&self, target: &Target) -> Option<Source> {
         let _guard = self.shard.locks.lock(target.hash).await;
-        if let Some(entry) = self.shard.shared.pin_hashed(target.hash, target.id.as_str()) {
+        if let Some(entry) = self.shard.pin(target) {
             return Some(Source::Memory(entry));
         }
         let found = self.find_on_disk(target);
@@ -81,7 +83,8 @@ impl ReadOps<'_> {
         if promotes {
             let (id, expires_at) = (&target.id, self.shard.disk.index.expiry_of(&target.id));
             let (hash, metadata, shape) = (target.hash, block.metadata(), block.shape());
-            let label = Label { id, hash, level, metadata, shape, expires_at, is_protected };
+            let label =
+                Label { id: id.as_str(), hash, level, metadata, shape, expires_at, is_protected };
             if let Some(entry) = Box::pin(self.cache(label, version, block.clone())).await {
                 self.shard.count(|stats| stats.promotions += 1);
                 return Ok(Block::in_memory(entry));
@@ -90,16 +93,31 @@ impl ReadOps<'_> {
         Ok(block)
     }
 
+    /// Copies into memory a block that a caller has read.
+    pub async fn promote(&self, promotion: &Promotion) {
+        let Promotion {
+            target: Target { ref id, hash },
+            ref block,
+            version,
+            expires_at,
+            is_protected,
+            ..
+        } = *promotion;
+        let (level, metadata, shape) =
+            (StorageLevel::MemoryAndDisk, block.metadata(), block.shape());
+        let label =
+            Label { id: id.as_str(), hash, level, metadata, shape, expires_at, is_protected };
+        if let Some(entry) = self.cache(label, version, block.clone()).await {
+            self.shard.count(|stats| stats.promotions += 1);
+            block.pin_copy(entry);
+        }
+    }
+
     /// Copies a block that is on disk into memory, if it fits and is still that version.
-    pub async fn cache(
-        &self,
-        label: Label<'_>,
-        version: Serial,
-        data: impl Buf,
-    ) -> Option<Arc<Entry>> {
+    pub async fn cache(&self, label: Label<'_>, version: Serial, data: impl Buf) -> Option<Entry> {
         let is_wanted = || {
             self.shard.disk.index.version_of(label.id) == Some(version)
-                && self.shard.memory.borrow().slot_of(label.hash, label.id.as_str()).is_none()
+                && self.shard.memory.borrow().slot_of(label.hash, label.id).is_none()
         };
         if !is_wanted() {
             return None;
@@ -115,9 +133,9 @@ impl ReadOps<'_> {
         Some(entry)
     }
 
-    pub async fn get_from_memory(&self, target: &Target) -> Option<Arc<Entry>> {
+    pub async fn get_from_memory(&self, target: &Target) -> Option<Entry> {
         let _guard = self.shard.locks.lock(target.hash).await;
-        self.shard.shared.pin_hashed(target.hash, target.id.as_str())
+        self.shard.pin(target)
     }
 
     /// Reads the copy on disk, and promotes nothing.
@@ -148,7 +166,7 @@ impl ReadOps<'_> {
         status
     }
 
-    /// With `only_earlier`, it leaves out the blocks whose puts arrive after it.
+    /// It may give a block twice. With `only_earlier`, it leaves out the blocks whose puts arrive after it.
     pub async fn list(
         &self,
         prefix: &str,
@@ -161,20 +179,26 @@ impl ReadOps<'_> {
         );
         let now = self.shard.shared.calendar.now();
         self.expirer.expire_on_disk(now).await;
-        let (memory, mut ids) = (self.shard.memory.borrow(), Vec::new());
-        if tier != Tier::Disk {
-            let listed = memory.entries().filter(|entry| {
-                let label = entry.label();
-                label.id.as_str().starts_with(prefix)
-                    && label.expires_at.is_none_or(|expiry| expiry > now)
-                    && (tier == Tier::Memory
-                        || self.shard.disk.index.version_of(label.id).is_none())
-            });
-            ids.extend(listed.map(|entry| (entry.label().id.clone(), entry.version())));
+        // Memory comes first, because a block that is spilled meanwhile is then found on disk.
+        let listed = |id: &str, version, expiry: Option<u64>| {
+            let is_listed =
+                tier != Tier::Disk && id.starts_with(prefix) && expiry.is_none_or(|it| it > now);
+            is_listed.then(|| Some((BlockId::new(id).ok()?, version)))?
+        };
+        let (slots, mut ids) = (self.shard.memory.borrow_mut().begin_scan(), Vec::new());
+        for first in (0..slots).step_by(SCAN_BATCH).filter(|_| tier != Tier::Disk) {
+            for entry in self.shard.memory.borrow().visit(first..first + SCAN_BATCH) {
+                ids.extend(listed(entry.id(), entry.version(), entry.expires_at()));
+            }
+            if first + SCAN_BATCH < slots {
+                yield_now().await;
+            }
         }
         if tier != Tier::Memory {
-            ids.extend(self.shard.disk.index.list(prefix, now));
+            ids.extend(self.shard.disk.index.list(prefix, now).await);
         }
+        let newcomers = self.shard.memory.borrow_mut().end_scan().into_iter();
+        ids.extend(newcomers.filter_map(|(id, version, expiry)| listed(&id, version, expiry)));
         if only_earlier {
             let limit = |id: &BlockId| awaited.get(&self.shard.shared.hash(id.as_str()));
             ids.retain(|(id, version)| {
@@ -209,14 +233,14 @@ impl ReadOps<'_> {
 
     pub async fn load_states(&self, prefix: &str) -> Vec<(BlockId, Result<Bytes>)> {
         self.shard.locks.wait_for_all(|| ()).await;
-        let load = async |id: BlockId| {
+        let load = async |(id, _): (BlockId, _)| {
             let found = self.shard.disk.reader.find(Name::internal(&id))?;
             let loaded = self.shard.disk.reader.read(&found, 0..found.size()).await;
             // A copy gives the read buffer back, however long the state is kept.
             let bytes = loaded.map(|loaded| Block::from_disk(loaded).to_vec().into());
             Some((id.clone(), bytes.map_err(|error| error.during("load", &id))))
         };
-        let loads = stream::iter(self.shard.disk.index.list_internal(prefix)).map(&load);
+        let loads = stream::iter(self.shard.disk.index.list_internal(prefix).await).map(&load);
         loads.buffered(LOAD_DEPTH).filter_map(std::future::ready).collect().await
     }
 }

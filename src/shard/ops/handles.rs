@@ -72,7 +72,7 @@ impl Handles<'_> {
         Ok(Some(match self.shard.disk.reader.lease(&found).await? {
             Some(lease) => {
                 self.shard.time_read(&found, began);
-                let head = Block::from_disk(lease.head());
+                let head = Block::from_disk(lease.head.clone());
                 let handle = self.hold(Held::Lease(Rc::new((target.id.clone(), lease))));
                 Opened::File { size, head, handle }
             }

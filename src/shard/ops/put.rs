@@ -3,11 +3,11 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 
 use super::get::ReadOps;
-use crate::disk::{Attributes, Name, Staged};
-use crate::memory::{Contents, Demand, Entry, Label};
+use crate::disk::{Attributes, Durability, Name, Staged};
+use crate::memory::{Contents, Demand, Entry, Label, PendingWrite};
 use crate::serial::Serial;
 use crate::shard::budget::{Budget, Spiller};
 use crate::shard::request::{Put, Target, Tier, WhenPresent};
@@ -34,11 +34,30 @@ pub(in crate::shard) struct WriteOps<'s> {
 
 impl WriteOps<'_> {
     pub async fn put(&self, put: &Put, data: Bytes) -> Result<bool> {
-        let _guard = self.shard.locks.lock(put.target.hash).await;
+        let Shard { settings, locks, disk, .. } = self.shard;
+        let shares_sync = settings.disk.durability == Durability::Always
+            && put.options.level.uses_disk()
+            && matches!(put.when_present, WhenPresent::Replace)
+            && (data.len() as u64) < settings.disk.pack_below;
+        let mut guard = locks.acquire(put.target.hash, shares_sync).await;
         if self.loses(put)? {
             return Ok(false);
         }
         let label = self.shard.label(put);
+        if shares_sync {
+            let staged =
+                disk.writer.append_packed(label.id.into(), attributes(label), &data[..]).await?;
+            guard.share();
+            disk.writer.settle(&staged).await?;
+            // Only a put in another directory, after this one's has failed, can finish first.
+            let is_newest = disk.index.apply_if_newest(staged);
+            self.note_put(label);
+            if is_newest {
+                self.shard.remove_from_memory(label.hash, label.id);
+                self.cache(label, data).await;
+            }
+            return Ok(true);
+        }
         if self.shard.settings.starts_in_memory(label.level) {
             let demand = Demand::for_block(label, data.len());
             if let Some(mut reservation) =
@@ -52,13 +71,38 @@ impl WriteOps<'_> {
         let staged =
             self.shard.disk.writer.stage_put(label.id, attributes(label), &data[..]).await?;
         self.commit_to_disk(label, staged);
+        self.cache(label, data).await;
+        Ok(true)
+    }
+
+    /// Takes over an entry that a caller has made and accepted.
+    pub async fn adopt(&self, entry: Entry) {
+        let label = entry.label();
+        let _guard = self.shard.locks.lock(label.hash).await;
+        // The caller has made sure that only a scratch store has a version on disk, which needs no tombstone.
+        self.shard.disk.index.forget_user(label.id);
+        self.note_put(label);
+        self.shard.memory.borrow_mut().adopt(entry, self.shard.disk.next_version());
+    }
+
+    /// Appends a put that a caller has accepted.
+    pub async fn write(&self, write: Arc<PendingWrite>, dir: usize) {
+        let (label, Shard { locks, disk, shared, .. }) = (write.label(), self.shard);
+        let _guard = locks.lock(label.hash).await;
+        let staged = disk.writer.stage_claimed(label.id, dir, attributes(label), &write.data).await;
+        self.commit_to_disk(label, staged);
+        shared.hits.settle_write(&write);
+        self.cache(label, &write.data[..]).await;
+    }
+
+    /// Keeps a copy of a block that a persistent store has just written, if its level says so.
+    async fn cache(&self, label: Label<'_>, data: impl Buf) {
         if label.level.uses_memory()
             && self.shard.disk.is_persistent()
             && let Some(version) = self.shard.disk.index.version_of(label.id)
         {
             Box::pin(self.reads.cache(label, version, data)).await;
         }
-        Ok(true)
     }
 
     /// Whether the put must not be stored, because the block exists or its load is void. The caller
@@ -77,11 +121,13 @@ impl WriteOps<'_> {
 
     pub async fn commit_to_memory(&self, label: Label<'_>, contents: Contents) -> Result<()> {
         // An older version on disk would otherwise come back at the next open.
-        if self.shard.disk.index.version_of(label.id).is_some() {
-            let removal = Box::pin(self.shard.disk.writer.stage_removal(label.id)).await?;
-            self.shard.disk.index.apply(removal);
-        }
+        let removal = match self.shard.disk.index.version_of(label.id) {
+            Some(_) => Some(Box::pin(self.shard.disk.writer.stage_removal(label.id)).await?),
+            None => None,
+        };
+        // In this order, callers never find the block absent.
         self.shard.memory.borrow_mut().commit(label, self.shard.disk.next_version(), contents);
+        removal.map(|removal| self.shard.disk.index.apply(removal));
         self.note_put(label);
         Ok(())
     }
@@ -128,15 +174,14 @@ impl WriteOps<'_> {
         {
             return Ok(false);
         }
-        self.shard.shared.loads[self.shard.index].void(&target.id);
+        self.shard.shared.loads[self.shard.index].void(target.id.as_str());
         let was_alive = self.shard.describe(target).is_some();
         let from_disk = tier != Tier::Memory
             && self.shard.disk.index.apply(self.shard.disk.writer.stage_removal(&target.id).await?);
         let from_memory =
             tier != Tier::Disk && self.shard.remove_from_memory(target.hash, &target.id);
         if tier == Tier::Disk {
-            let left =
-                |entry: &Arc<Entry>| self.shard.memory.borrow_mut().set_on_disk(entry, false);
+            let left = |entry: &Entry| self.shard.memory.borrow_mut().set_on_disk(entry, false);
             self.shard.shared.hits.inspect(target.hash, target.id.as_str(), left);
         }
         let existed = was_alive && (from_disk || from_memory);

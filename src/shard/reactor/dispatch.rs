@@ -26,6 +26,9 @@ const TICK_WRITE_BYTES: usize = 1 << 20;
 /// Freed memory that goes unused for this long, or at most twice that, returns to the kernel.
 const SPARE_LIFE: Duration = Duration::from_secs(2);
 
+/// The longest that a request which nobody waits for stays in the queue of a sleeping shard.
+const BATCH_DELAY: Duration = Duration::from_millis(1);
+
 /// Gives each of one shard's requests to the right operation.
 struct Dispatcher<'s> {
     shard: &'s Shard,
@@ -59,9 +62,10 @@ impl Dispatcher<'_> {
         // Tasks are first polled in the order of arrival, so they queue for their key locks in that
         // order.
         let mut tasks = FuturesUnordered::new();
-        let (mut idle_timer, mut alarm) = (None, Alarm::default());
+        let (mut idle_timer, mut batch_timer, mut alarm) = (None, None, Alarm::default());
         poll_fn(|cx| {
             let closing = mailbox.is_closing();
+            self.await_backlog(&mut batch_timer, closing, clock, cx);
             while let Some((request, credits)) = mailbox.inbox.receive() {
                 tasks.push(self.handle(request, credits));
             }
@@ -77,19 +81,40 @@ impl Dispatcher<'_> {
             }
             mailbox.refund(refund);
             self.tidy_memory(&mut idle_timer, clock, cx);
-            if !closing && !self.is_expiring.get() && alarm.poll(&self.shard, clock, cx).is_ready()
-            {
+            if !closing && !self.is_expiring.get() && alarm.poll(self.shard, clock, cx).is_ready() {
                 self.is_expiring.set(true);
                 tasks.push(self.handle(Request::Expire, Credits::default()));
                 cx.waker().wake_by_ref();
             }
-            if closing && tasks.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+            if closing && tasks.is_empty() && mailbox.has_no_writes() {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
         })
         .await;
         self.handles.release_all();
         // The clock may be set back before the next open.
         if self.shard.disk.is_persistent() {
             self.expirer.expire_on_disk(self.shard.shared.calendar.now()).await;
+        }
+    }
+
+    /// Runs a timer for as long as requests that nobody waits for keep coming, so that they need not
+    /// wake the shard. The caller then looks at the queue.
+    fn await_backlog(
+        &self,
+        timer: &mut Option<LocalBoxFuture<'static, ()>>,
+        closing: bool,
+        clock: &dyn Clock,
+        cx: &mut Context<'_>,
+    ) {
+        let inbox = &self.shard.shared.mailboxes()[self.shard.index].inbox;
+        timer.take_if(|timer| closing || timer.poll_unpin(cx).is_ready());
+        if inbox.take_backlog(timer.is_some()) && timer.is_none() && !closing {
+            *timer = Some(clock.sleep(BATCH_DELAY));
+            // The next tick polls it, and tells the callers.
+            cx.waker().wake_by_ref();
         }
     }
 
@@ -100,6 +125,9 @@ impl Dispatcher<'_> {
         cx: &mut Context<'_>,
     ) {
         let mut memory = self.shard.memory.borrow_mut();
+        if memory.defragment() {
+            cx.waker().wake_by_ref();
+        }
         memory.tidy();
         while memory.has_spare()
             && idle_timer.get_or_insert_with(|| clock.sleep(SPARE_LIFE)).poll_unpin(cx).is_ready()
@@ -122,11 +150,15 @@ impl Dispatcher<'_> {
             Request::Get(target, extent, reply) => {
                 self.answer_about(reply, self.reads.get(&target, extent).await, "get", &target)
             }
-            Request::Put { put, data, unsettled, reply } => {
+            Request::Put(put, data, reply) => {
                 let stored = self.writes.put(&put, data).await;
-                drop(unsettled);
-                self.answer_put(reply, stored, &put);
+                let stored = stored.map_err(|error| error.during("put", &put.target.id));
+                // The caller's next put must find this one gone.
+                drop(put);
+                self.answer(reply, stored);
             }
+            Request::Adopt(entry) => self.writes.adopt(entry).await,
+            Request::Write(write, dir) => self.writes.write(write, dir).await,
             other => Box::pin(self.handle_other(other)).await,
         }
         if let Some(histogram) = histogram {
@@ -141,7 +173,10 @@ impl Dispatcher<'_> {
     async fn handle_other(&self, request: Request) {
         let Self { shard, budget, reads, writes, handles, .. } = self;
         match request {
-            Request::Get(..) | Request::Put { .. } => unreachable!("these are handled inline"),
+            Request::Get(..) | Request::Put(..) | Request::Adopt(_) | Request::Write(..) => {
+                unreachable!("these are handled inline")
+            }
+            Request::Promote(promotion) => reads.promote(&promotion).await,
             Request::Status(target, reply) => self.answer(reply, Ok(reads.status(&target).await)),
             Request::Remove { target, tier, only, reply } => {
                 let removed = writes.remove(&target, tier, only).await;

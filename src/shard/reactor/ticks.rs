@@ -5,14 +5,13 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::polling::{BusyPoller, ReadPoller};
+use super::polling::BusyPoller;
 use crate::Result;
 use crate::io::Io;
 use crate::offload::hosts_callers;
 use crate::shard::mailbox::Mailbox;
-use crate::shard::settings::ShardSettings;
 
 /// Ticks that a busy shard runs before it lets its thread's timers have a go.
 const TICKS_PER_POLL: usize = 8;
@@ -22,13 +21,13 @@ const TICKS_PER_POLL: usize = 8;
 pub(in crate::shard) async fn drive(
     mailbox: &Arc<Mailbox>,
     io: &Io,
-    settings: ShardSettings,
+    busy_poll: Duration,
     work: impl Future<Output = Result<()>>,
 ) -> Result<()> {
     let (mut work, doorbell) = (pin!(work), Waker::from(mailbox.clone()));
-    let ShardSettings { busy_poll, read_poll, .. } = settings;
+
     let mut busy = (!busy_poll.is_zero()).then(|| BusyPoller::new(busy_poll, Instant::now()));
-    let mut reads = ReadPoller::new(read_poll);
+
     poll_fn(|task| {
         let cx = &mut Context::from_waker(&doorbell);
         // Callers on this thread can only follow up on their answers between polls.
@@ -39,10 +38,6 @@ pub(in crate::shard) async fn drive(
                 return Poll::Ready(outcome);
             }
             io.drive(cx)?;
-            if reads.stays_awake(io.lone_read(), Instant::now) {
-                // Yielding here could cost the read a busy thread's whole time slice.
-                continue;
-            }
             if busy.as_mut().is_some_and(|it| it.stays_awake(had_work, Instant::now())) {
                 // A caller that shares this CPU cannot send its next request until it runs.
                 if !mailbox.inbox.has_rung() {

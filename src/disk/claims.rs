@@ -1,0 +1,32 @@
+//! Reserving disk space for a put on its caller's thread.
+
+use std::sync::Arc;
+
+use super::dirs::Directories;
+use super::format::body::SHAPE_PREFIX_LEN;
+use super::format::{Extension, Layout};
+use super::log::grant::{Allowance, worst_case};
+use super::settings::DiskSettings;
+use super::write::Attributes;
+
+/// The space that one shard has granted in each directory.
+pub(crate) struct Claims {
+    pub(super) settings: DiskSettings,
+    pub(super) dirs: Arc<Directories>,
+    pub(super) allowances: Vec<Allowance>,
+}
+
+impl Claims {
+    /// Reserves space for a put in `dir`, if the shard could append it there with no further I/O. The
+    /// put must then reach [`Writer::stage_claimed`](super::write::Writer::stage_claimed).
+    pub fn claim(&self, id: &str, dir: usize, size: u64, attributes: Attributes<'_>) -> bool {
+        let Attributes { metadata, shape, is_protected, .. } = attributes;
+        let extension = Extension { is_protected, has_shape: !shape.is_empty() };
+        let shape_len = if extension.has_shape { SHAPE_PREFIX_LEN + shape.len() } else { 0 };
+        let layout = Layout { size, metadata_len: metadata.len() + shape_len, packed: true };
+        size < self.settings.pack_below
+            && !(self.dirs.needs_upgrade() && extension.if_needed(id).is_some())
+            && (0..self.allowances.len()).all(|dir| self.dirs.failure(dir).is_none())
+            && self.allowances[dir].claim(worst_case(layout.len()))
+    }
+}

@@ -1,0 +1,94 @@
+//! What the index keeps for a block.
+
+use bytes::{Buf, BufMut};
+
+use crate::StorageLevel;
+use crate::disk::format::{Extension, Layout, Put, Serial, footprint};
+
+const SIZE_BITS: u32 = 41;
+const METADATA_BITS: u32 = 16;
+const PACKED: u64 = 1 << (SIZE_BITS + METADATA_BITS);
+const CACHEABLE: u64 = PACKED << 1;
+const EXTENDED: u64 = PACKED << 2;
+const PROTECTED: u64 = PACKED << 3;
+const SHAPED: u64 = PACKED << 4;
+/// An encoded location takes 8 bytes less if the block does not expire.
+const MAX_LEN: usize = 40;
+
+/// Where a block's record is, and enough of its header to read the body in one go.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(in crate::disk) struct Location {
+    pub version: Serial,
+    /// The size, the metadata's length and the flags.
+    bits: u64,
+    pub segment: u32,
+    pub offset: u32,
+    pub checksum: u32,
+    /// By the engine's calendar, which may be ahead of the system's clock.
+    pub expires_at: Option<u64>,
+}
+
+impl Location {
+    pub fn new(version: Serial, segment: u32, put: &Put) -> Self {
+        let flag = |flag: u64, set: bool| if set { flag } else { 0 };
+        let extension = |it: Extension| {
+            EXTENDED | flag(PROTECTED, it.is_protected) | flag(SHAPED, it.has_shape)
+        };
+        let bits = put.size
+            | u64::from(put.metadata_len) << SIZE_BITS
+            | flag(PACKED, put.file.is_none())
+            | flag(CACHEABLE, put.level.uses_memory())
+            | put.extension.map_or(0, extension);
+        let Put { offset, checksum, expires_at, .. } = *put;
+        Self { version, bits, segment, offset, checksum, expires_at }
+    }
+
+    pub fn encoded<R>(&self, look: impl FnOnce(&[u8]) -> R) -> R {
+        let mut bytes = [0; MAX_LEN];
+        let mut rest = &mut bytes[..];
+        self.version.encode(&mut rest);
+        rest.put_u64_le(self.bits);
+        [self.segment, self.offset, self.checksum].into_iter().for_each(|it| rest.put_u32_le(it));
+        self.expires_at.inspect(|&expiry| rest.put_u64_le(expiry));
+        let len = MAX_LEN - rest.len();
+        look(&bytes[..len])
+    }
+
+    #[inline]
+    pub fn decode(mut bytes: &[u8]) -> Self {
+        Self {
+            version: Serial::decode(&mut bytes).unwrap_or_default(),
+            bits: bytes.get_u64_le(),
+            segment: bytes.get_u32_le(),
+            offset: bytes.get_u32_le(),
+            checksum: bytes.get_u32_le(),
+            expires_at: bytes.try_get_u64_le().ok(),
+        }
+    }
+
+    pub fn layout(&self) -> Layout {
+        Layout {
+            size: self.bits % (1 << SIZE_BITS),
+            metadata_len: (self.bits >> SIZE_BITS) as usize % (1 << METADATA_BITS),
+            packed: self.bits & PACKED != 0,
+        }
+    }
+
+    pub fn footprint(&self, id: &str) -> u64 {
+        footprint(id, self.layout(), self.expires_at.is_some(), self.bits & EXTENDED != 0)
+    }
+
+    pub fn extension(&self) -> Option<Extension> {
+        (self.bits & EXTENDED != 0).then_some(Extension {
+            is_protected: self.bits & PROTECTED != 0,
+            has_shape: self.bits & SHAPED != 0,
+        })
+    }
+
+    pub fn level(&self) -> StorageLevel {
+        match self.bits & CACHEABLE {
+            0 => StorageLevel::DiskOnly,
+            _ => StorageLevel::MemoryAndDisk,
+        }
+    }
+}

@@ -1,0 +1,64 @@
+//! Space in a log's open segment that callers may claim for puts that do not wait for the shard.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+
+use crossbeam_utils::CachePadded;
+
+use crate::arena::PAGE;
+
+/// The most that is promised at once, which bounds the memory of the puts that have claimed it.
+const MAX_PROMISED_BYTES: u64 = 8 << 20;
+
+/// The callers' side of a grant.
+#[derive(Clone, Default)]
+pub(in crate::disk) struct Allowance(Arc<CachePadded<AtomicU64>>);
+
+/// The log writer's side. The log writer keeps all that is promised free in its open segment, so
+/// appending a put that has claimed some cannot fail.
+#[derive(Default)]
+pub(super) struct Grant {
+    pub allowance: Allowance,
+    /// What is still allowed, and what has been claimed and not yet appended.
+    promised: Cell<u64>,
+}
+
+/// The most that a body can take: a frame of its own, and a page of the segment's index.
+pub(in crate::disk) fn worst_case(body_len: usize) -> u64 {
+    (body_len.next_multiple_of(PAGE) + 3 * PAGE) as u64
+}
+
+impl Allowance {
+    pub fn claim(&self, bytes: u64) -> bool {
+        self.0.fetch_update(AcqRel, Relaxed, |allowed| allowed.checked_sub(bytes)).is_ok()
+    }
+}
+
+impl Grant {
+    pub fn promised(&self) -> u64 {
+        self.promised.get()
+    }
+
+    /// Whether so much has been used that it is worth renewing. Each renewal takes the callers' cache line.
+    pub fn is_low(&self) -> bool {
+        self.promised.get() < MAX_PROMISED_BYTES / 8 * 7
+    }
+
+    /// Promises up to `free` bytes in all.
+    pub fn renew(&self, free: u64) {
+        let more = free.min(MAX_PROMISED_BYTES).saturating_sub(self.promised.get());
+        self.promised.update(|promised| promised + more);
+        self.allowance.0.fetch_add(more, AcqRel);
+    }
+
+    /// Takes back what has not been claimed.
+    pub fn revoke(&self) {
+        self.promised.update(|promised| promised - self.allowance.0.swap(0, AcqRel));
+    }
+
+    pub fn redeem(&self, bytes: u64) {
+        self.promised.update(|promised| promised - bytes);
+    }
+}
