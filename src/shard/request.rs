@@ -124,7 +124,7 @@ impl Drop for Put {
     }
 }
 
-/// A block that a caller has read from disk, and that belongs in memory.
+/// A block that has been read from disk, and that belongs in memory.
 pub(crate) struct Promotion {
     pub(super) target: Target,
     pub(super) version: Serial,

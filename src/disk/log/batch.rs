@@ -70,7 +70,7 @@ pub(in crate::disk) fn segment_len_for(body_len: usize) -> u64 {
     (lone_frame_len(body_len) + index_reserve(0)) as u64
 }
 
-fn lone_frame_len(body_len: usize) -> usize {
+pub(super) fn lone_frame_len(body_len: usize) -> usize {
     body_len.next_multiple_of(PAGE) + 2 * PAGE
 }
 

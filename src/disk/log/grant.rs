@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 use crossbeam_utils::CachePadded;
 
+use super::batch::lone_frame_len;
 use crate::arena::PAGE;
 
 /// The most that is promised at once, which bounds the memory of the puts that have claimed it.
@@ -27,7 +28,7 @@ pub(super) struct Grant {
 
 /// The most that a body can take: a frame of its own, and a page of the segment's index.
 pub(in crate::disk) fn worst_case(body_len: usize) -> u64 {
-    (body_len.next_multiple_of(PAGE) + 3 * PAGE) as u64
+    (lone_frame_len(body_len) + PAGE) as u64
 }
 
 impl Allowance {

@@ -75,26 +75,29 @@ impl ReadOps<'_> {
     pub async fn load(&self, target: &Target, found: Found, range: Range<u64>) -> Result<Block> {
         let promotes = found.level().uses_memory() && range == (0..found.size());
         let block = self.read(&found, range).await?;
-        let (level, version) = (found.level(), found.version());
+        let version = found.version();
         let is_protected = promotes && found.is_protected(&target.id);
         // Reserving memory may wait for a spill, which may wait for a compaction, which waits for
         // `found`.
         drop(found);
         if promotes {
-            let (id, expires_at) = (&target.id, self.shard.disk.index.expiry_of(&target.id));
-            let (hash, metadata, shape) = (target.hash, block.metadata(), block.shape());
-            let label =
-                Label { id: id.as_str(), hash, level, metadata, shape, expires_at, is_protected };
-            if let Some(entry) = Box::pin(self.cache(label, version, block.clone())).await {
-                self.shard.count(|stats| stats.promotions += 1);
+            let promotion = Promotion {
+                target: target.clone(),
+                version,
+                expires_at: self.shard.disk.index.expiry_of(&target.id),
+                is_protected,
+                block: block.clone(),
+                _fence: None,
+            };
+            if let Some(entry) = Box::pin(self.promote(&promotion)).await {
                 return Ok(Block::in_memory(entry));
             }
         }
         Ok(block)
     }
 
-    /// Copies into memory a block that a caller has read.
-    pub async fn promote(&self, promotion: &Promotion) {
+    /// Copies into memory a block that has been read from disk.
+    pub async fn promote(&self, promotion: &Promotion) -> Option<Entry> {
         let Promotion {
             target: Target { ref id, hash },
             ref block,
@@ -107,10 +110,9 @@ impl ReadOps<'_> {
             (StorageLevel::MemoryAndDisk, block.metadata(), block.shape());
         let label =
             Label { id: id.as_str(), hash, level, metadata, shape, expires_at, is_protected };
-        if let Some(entry) = self.cache(label, version, block.clone()).await {
-            self.shard.count(|stats| stats.promotions += 1);
-            block.pin_copy(entry);
-        }
+        let entry = self.cache(label, version, block.clone()).await?;
+        self.shard.count(|stats| stats.promotions += 1);
+        Some(entry)
     }
 
     /// Copies a block that is on disk into memory, if it fits and is still that version.

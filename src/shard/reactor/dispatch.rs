@@ -176,7 +176,11 @@ impl Dispatcher<'_> {
             Request::Get(..) | Request::Put(..) | Request::Adopt(_) | Request::Write(..) => {
                 unreachable!("these are handled inline")
             }
-            Request::Promote(promotion) => reads.promote(&promotion).await,
+            Request::Promote(promotion) => {
+                if let Some(entry) = reads.promote(&promotion).await {
+                    promotion.block.pin_copy(entry);
+                }
+            }
             Request::Status(target, reply) => self.answer(reply, Ok(reads.status(&target).await)),
             Request::Remove { target, tier, only, reply } => {
                 let removed = writes.remove(&target, tier, only).await;
