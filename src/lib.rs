@@ -18,6 +18,7 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("blockyard needs 64-bit Linux");
 
+mod activity;
 mod arena;
 mod barrier;
 mod block;

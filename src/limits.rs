@@ -39,3 +39,11 @@ where
         "{name} is {value:?}; it must be from {least:?} to {most:?}"
     )))
 }
+
+/// Up to this many shards each have buffers of the full size. More shards divide as much among them.
+pub(crate) const FULL_SIZE_SHARDS: usize = 4;
+
+/// One of `shards` shards' part of a buffer that has `bytes` at its full size.
+pub(crate) fn shard_share(bytes: usize, shards: usize) -> usize {
+    bytes * FULL_SIZE_SHARDS / shards.max(FULL_SIZE_SHARDS)
+}

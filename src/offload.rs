@@ -6,7 +6,7 @@ use std::rc::Rc;
 use futures_util::future::LocalBoxFuture;
 use tokio::sync::oneshot;
 
-use crate::pool::Pool;
+use crate::pool::{MAX_THREADS, Pool};
 use crate::{Error, ErrorKind, Result};
 
 /// Makes a caller's task, on the thread that will run it.
@@ -34,7 +34,7 @@ pub(crate) fn with_pool<T>(work: impl FnOnce() -> T) -> T {
 fn on_pool<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> oneshot::Receiver<T> {
     // The work may run here, and call this again.
     match POOL.try_with(|pool| pool.borrow().clone()).ok().flatten() {
-        Some(pool) => pool.spawn(work),
+        Some(pool) => pool.spawn(MAX_THREADS, work),
         None => {
             let (sender, receiver) = oneshot::channel();
             drop(sender.send(work()));

@@ -1,4 +1,4 @@
-//! A shard's threads for work that blocks.
+//! Threads for the shards' work that blocks.
 //!
 //! tokio's pool panics if the host refuses it a first thread. This one makes do with the threads
 //! that it has, and with none the shard does the work itself.
@@ -14,7 +14,7 @@ use tokio::runtime;
 use tokio::sync::oneshot;
 
 /// This is the queue depth of the blocking back end.
-const MAX_THREADS: usize = 32;
+pub(crate) const MAX_THREADS: usize = 32;
 /// A thread ends after this long without work.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
@@ -41,15 +41,16 @@ struct State {
 }
 
 impl Pool {
-    /// Starts `work`. The receiver fails if it panics.
+    /// Starts `work`, on a new thread if fewer than `max_threads` run. The receiver fails if it panics.
     pub fn spawn<T: Send + 'static>(
         &self,
+        max_threads: usize,
         work: impl FnOnce() -> T + Send + 'static,
     ) -> oneshot::Receiver<T> {
         let (sender, receiver) = oneshot::channel();
         let job = move || drop(catch_unwind(AssertUnwindSafe(|| drop(sender.send(work())))));
         let mut state = self.0.state.lock();
-        if state.jobs.len() >= state.idle && state.running < MAX_THREADS {
+        if state.jobs.len() >= state.idle && state.running < max_threads {
             self.add_thread(&mut state);
         }
         if state.running == 0 {
@@ -115,10 +116,10 @@ mod tests {
     #[test]
     fn jobs_run_side_by_side_and_a_panic_costs_only_its_own() {
         let (pool, barrier) = (Pool::default(), Arc::new(Barrier::new(MAX_THREADS)));
-        assert!(pool.spawn(|| panic!("on purpose")).blocking_recv().is_err());
+        assert!(pool.spawn(MAX_THREADS, || panic!("on purpose")).blocking_recv().is_err());
         let meet = |number| {
             let barrier = barrier.clone();
-            pool.spawn(move || (barrier.wait(), number).1)
+            pool.spawn(MAX_THREADS, move || (barrier.wait(), number).1)
         };
         let answers = Vec::from_iter((0..2 * MAX_THREADS).map(meet));
         drop(pool);

@@ -203,6 +203,15 @@ impl Arena {
         }
     }
 
+    /// Gives the memory of all free pages back to the kernel, and keeps the pages.
+    pub fn release_free_pages(&mut self) {
+        self.collect();
+        for run in self.warm.runs() {
+            // SAFETY: the run is free, so no piece overlaps it.
+            unsafe { self.region.mapping.release(run.start * PAGE..run.end * PAGE) };
+        }
+    }
+
     /// Starts working out what dropping some pieces would do for an allocation of `len` bytes.
     pub fn forecast(&self, len: usize) -> Forecast<'_> {
         let wanted_cell = Class::of(len).filter(|_| self.cost(len) > 0);

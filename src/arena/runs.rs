@@ -17,6 +17,10 @@ impl FreeRuns {
         self.pages
     }
 
+    pub fn runs(&self) -> impl Iterator<Item = Range<usize>> {
+        self.by_start.iter().map(|(&start, &len)| start..start + len)
+    }
+
     /// Adds pages that are not in the set.
     pub fn insert(&mut self, mut run: Range<usize>) {
         if let Some((&start, &len)) = self.by_start.range(..run.start).next_back()

@@ -17,8 +17,7 @@ use super::placement::Slot;
 use super::space::Allotment;
 use crate::arena::{PAGE, Piece};
 use crate::io::{OpenMode, Written};
-use crate::limits::MAX_BLOCK_BYTES;
-
+use crate::limits::{MAX_BLOCK_BYTES, shard_share};
 use crate::{Error, ErrorKind, Result};
 
 /// The largest write. Each is a whole number of checksum chunks.
@@ -118,7 +117,8 @@ pub(super) struct BlobFiles {
 
 impl BlobFiles {
     pub fn new(ctx: Rc<Context>) -> Self {
-        let write_permits = Arc::new(Semaphore::new(WRITE_DEPTH));
+        let depth = shard_share(WRITE_DEPTH, ctx.settings.placement.shards).max(1);
+        let write_permits = Arc::new(Semaphore::new(depth));
         Self { ctx, garbage: Rc::default(), ready_slots: RefCell::default(), write_permits }
     }
 

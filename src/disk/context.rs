@@ -16,7 +16,7 @@ use super::published::Published;
 use super::segment::{Phase, Segment, SegmentFile};
 use super::settings::{DiskSettings, Durability};
 use super::space::{Allocator, Pressure};
-use crate::io::{Buffers, Io, Root};
+use crate::io::{Buffers, Clock, Io, Root};
 use crate::stats::{DiskUsage, Latency};
 use crate::{Error, Result};
 
@@ -27,6 +27,7 @@ pub(super) struct Context {
     pub pressure: Arc<Pressure>,
     pub allocator: Allocator,
     pub io: Io,
+    pub clock: Rc<dyn Clock>,
     pub buffers: Arc<Buffers>,
     pub published: Arc<Published<Readable>>,
     pub descriptors: FileCache,
@@ -50,28 +51,31 @@ impl Context {
         settings: DiskSettings,
         dirs: Arc<Directories>,
         pressure: Arc<Pressure>,
+        buffers: Arc<Buffers>,
         io: Io,
-    ) -> Result<Self> {
+        clock: Rc<dyn Clock>,
+    ) -> Self {
         let published = Arc::new(Published::new());
-        Ok(Self {
+        Self {
             shard,
             settings,
             traffic: vec![DiskUsage::default(); dirs.roots.len()].into(),
             reads: vec![Latency::default(); dirs.roots.len()].into(),
             syncs: vec![Latency::default(); dirs.roots.len()].into(),
-            allocator: Allocator { io: io.clone(), space: dirs.space.clone(), settings },
+            allocator: Allocator { shard, io: io.clone(), space: dirs.space.clone(), settings },
             dirs,
             pressure,
             io,
             stopping: false.into(),
             frozen: Cell::default(),
-            buffers: Arc::new(Buffers::new()?),
+            buffers,
+            clock,
             descriptors: FileCache::new(settings.descriptors, published.clone()),
             published,
             segments: RefCell::default(),
             reclaim_lock: Mutex::new(()),
             next_counter: Cell::new(shard as u64),
-        })
+        }
     }
 
     pub fn is_persistent(&self) -> bool {
@@ -92,6 +96,12 @@ impl Context {
         let counter = self.next_counter.get();
         self.next_counter.set(counter + self.settings.placement.shards as u64);
         Serial { epoch: self.dirs.epoch, counter }
+    }
+
+    /// How many serials this shard has given out since `serial`, or else since the open.
+    pub fn age_of(&self, serial: Serial) -> u64 {
+        let since = if serial.epoch == self.dirs.epoch { serial.counter } else { 0 };
+        self.next_counter.get().saturating_sub(since)
     }
 
     pub fn add_segment(&self, file: Arc<SegmentFile>, phase: Phase, len: u64) -> Rc<Segment> {

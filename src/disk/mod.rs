@@ -9,7 +9,7 @@
 //! | `space`, `dirs` | The quota and the directories, which all shards share |
 //! | `segment`, `published`, `file_cache`, `context`, `blob` | One shard's files and I/O |
 //! | `index`, `log` | Where each block is, and appending records |
-//! | `read`, `write`, `claims` | Gets, puts and removals |
+//! | `read`, `pacer`, `write`, `claims` | Gets, puts and removals |
 //! | `reclaim` | Compaction, eviction and deletion |
 //! | `recovery` | Opening and repair |
 //!
@@ -26,6 +26,7 @@ mod format;
 pub(crate) mod fuzz;
 mod index;
 mod log;
+mod pacer;
 mod placement;
 mod published;
 mod read;
@@ -67,6 +68,7 @@ use self::write::Writer;
 use crate::barrier::Barrier;
 use crate::expiry::Calendar;
 use crate::io::{Clock, Io};
+use crate::limits::FULL_SIZE_SHARDS;
 use crate::stats::Latency;
 use crate::{Error, Result};
 
@@ -87,11 +89,13 @@ impl DiskStore {
         settings: DiskSettings,
         store: Arc<Store>,
         io: Io,
+        clock: Rc<dyn Clock>,
         hasher: ahash::RandomState,
         calendar: Calendar,
     ) -> Result<Self> {
-        let ctx =
-            Rc::new(Context::new(shard, settings, store.dirs.clone(), store.pressure.clone(), io)?);
+        let (dirs, pressure) = (store.dirs.clone(), store.pressure.clone());
+        let buffers = store.buffers[shard % store.buffers.len()].clone();
+        let ctx = Rc::new(Context::new(shard, settings, dirs, pressure, buffers, io, clock));
         let index = Rc::new(BlockIndex::new(&ctx, hasher.clone(), calendar));
         let (log, blobs) = (Rc::new(Log::new(&ctx)), Rc::new(BlobFiles::new(ctx.clone())));
         let reader = Rc::new(Reader::new(ctx.clone(), index.clone(), log.clone()));
@@ -122,14 +126,13 @@ impl DiskStore {
     /// then leaves it whole on disk.
     pub async fn run(
         &self,
-        clock: &dyn Clock,
         copies: &dyn Copies,
         barrier: &Barrier,
         requests: impl Future<Output = ()>,
     ) -> Result<()> {
         // In these sets, a task costs nothing until it is woken.
-        let log_tasks = FuturesUnordered::new();
-        for log_writer in &self.log.log_writers {
+        let (log_tasks, clock) = (FuturesUnordered::new(), &*self.ctx.clock);
+        for log_writer in self.log.writers() {
             log_tasks.push(log_writer.complete_writes().boxed_local());
             let after_seal = |is_sealed| self.reclaimer.after_seal(is_sealed);
             log_tasks.push(log_writer.seal_segments(after_seal).boxed_local());
@@ -138,6 +141,10 @@ impl DiskStore {
             log_tasks.push(self.log.sync_after_changes(clock, interval).boxed_local());
         }
         log_tasks.push(self.reclaimer.retry_compaction(clock).boxed_local());
+        log_tasks.push(self.reclaimer.tidy_when_quiet(clock).boxed_local());
+        if self.ctx.shard < FULL_SIZE_SHARDS {
+            log_tasks.push(self.ctx.buffers.release_when_idle(clock).boxed_local());
+        }
         log_tasks.push(self.log.empty_journal_early().boxed_local());
         log_tasks.push(self.log.retire_journal_when_quiet(clock).boxed_local());
         let background = FuturesUnordered::from_iter([
@@ -172,7 +179,8 @@ impl DiskStore {
         if !self.ctx.is_persistent() {
             return Ok(());
         }
-        let seals = self.log.log_writers.iter().map(|log_writer| log_writer.seal());
+        self.reclaimer.tidy_before_close().await;
+        let seals = self.log.writers().map(|log_writer| log_writer.seal());
         let sealed: Result<()> = join_all(seals).await.into_iter().collect();
         // A failed directory does not prevent a clean stop, since its changes are in doubt either
         // way.

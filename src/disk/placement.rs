@@ -1,5 +1,6 @@
 //! Spark's DiskBlockManager: which directory a block belongs in, and so which shard owns it.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 #[derive(Clone, Copy)]
@@ -37,6 +38,12 @@ impl Placement {
     pub fn home(self, name: &str) -> (usize, usize) {
         let number = self.slot_number(name) as u32;
         ((number % self.shards as u32) as usize, (number % self.dirs as u32) as usize)
+    }
+
+    /// The pairs of a shard and a directory that has one of its slots.
+    pub fn writers(self) -> usize {
+        let pairs = (0..self.dirs * self.shards).map(|slot| (slot % self.dirs, slot % self.shards));
+        pairs.collect::<BTreeSet<_>>().len()
     }
 
     pub fn has_one_dir_per_shard(self) -> bool {

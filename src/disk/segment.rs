@@ -78,6 +78,8 @@ pub(super) struct Segment {
     /// The file's length, or this shard's part of a shared one.
     pub len: Cell<u64>,
     pub durable_pages: Cell<u32>,
+    /// A new segment gets its marker at its first commit.
+    pub has_marker: Cell<bool>,
     /// The footprint of all this shard's records here.
     pub written_bytes: Cell<u64>,
     /// The part of that which compaction wrote.
@@ -105,6 +107,7 @@ impl Segment {
             phase: phase.into(),
             len: len.into(),
             durable_pages: 0.into(),
+            has_marker: (phase != Phase::Open).into(),
             written_bytes: 0.into(),
             moved_bytes: 0.into(),
             batches: 0.into(),

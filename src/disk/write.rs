@@ -4,12 +4,11 @@
 //! promises. The shard then applies it to the index, which makes it visible. The shard runs one change at a
 //! time for any id.
 
-use std::cell::Cell;
 use std::rc::Rc;
 
 use bytes::Buf;
 use futures_lite::future::yield_now;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Semaphore;
 
 use super::blob::{BlobFiles, FileWriter};
 use super::context::Context;
@@ -18,6 +17,7 @@ use super::format::{Extension, FileRef, Namespace, Put, Record, Serial, is_prote
 use super::index::{BlockIndex, Name, Staged};
 use super::log::Log;
 use super::log::writer::LogWriter;
+use super::pacer::Pacer;
 use super::segment::Hold;
 use super::settings::Durability;
 use super::space::Priority;
@@ -37,7 +37,7 @@ pub(crate) struct Writer {
     log: Rc<Log>,
     blobs: Rc<BlobFiles>,
     file_puts: Semaphore,
-    pub(super) throttle: Throttle,
+    pub(super) pacer: Pacer,
 }
 
 /// What a put stores beside a block's id and bytes.
@@ -59,8 +59,8 @@ impl Writer {
         log: Rc<Log>,
         blobs: Rc<BlobFiles>,
     ) -> Self {
-        let (file_puts, throttle) = (Semaphore::new(FILE_PUTS), Throttle::default());
-        Self { ctx, index, log, blobs, file_puts, throttle }
+        let (file_puts, pacer) = (Semaphore::new(FILE_PUTS), Pacer::new(ctx.clone()));
+        Self { ctx, index, log, blobs, file_puts, pacer }
     }
 
     pub async fn stage_put<'a>(
@@ -108,7 +108,7 @@ impl Writer {
         attributes: Attributes<'_>,
         data: &[u8],
     ) -> Staged<'a> {
-        let (name, log_writer) = (id.into(), &self.log.log_writers[dir]);
+        let (name, log_writer) = (id.into(), &self.log.changes[dir]);
         let metadata = join_metadata(attributes.shape, attributes.metadata);
         let put = self.draft(name, data.len() as u64, attributes, &metadata);
         let mut record = record_of(name, Serial::default(), Some(put));
@@ -135,7 +135,7 @@ impl Writer {
         if self.ctx.settings.durability == Durability::Always {
             return;
         }
-        match self.throttle.behind.get()
+        match self.pacer.slows_puts()
             || self.index.is_nearly_full()
             || self.log.may_have_failed_puts()
         {
@@ -313,7 +313,7 @@ impl Writer {
             self.vacate_sparks_path(Name { namespace: record.namespace, id: record.id }).await?;
             return Ok(Some(Staged::of(record, None)));
         }
-        let log_writer = self.log.writer_with_capacity(&record, priority).await?;
+        let log_writer = self.log.writer_for_reclaim(&record, priority).await?;
         if !self.index.is_current_version(&record) {
             return Ok(None);
         }
@@ -336,6 +336,7 @@ impl Writer {
         fill: impl FnOnce(&mut [u8], &mut Record<'_>),
     ) -> Result<Staged<'a>> {
         self.ctx.check_changeable()?;
+        let mut record = record_of(name, Serial::default(), put);
         if let Some(put) = put {
             if put.extension.is_some() && self.ctx.dirs.needs_upgrade() {
                 Box::pin(self.ctx.dirs.upgrade(&self.ctx.io, &self.ctx.buffers)).await?;
@@ -343,15 +344,17 @@ impl Writer {
             if self.index.is_full() {
                 Box::pin(self.wait_for_index(name)).await?;
             }
-            self.throttle.wait_while_behind().await;
+            if self.pacer.slows_puts() {
+                Box::pin(self.pacer.admit(record.footprint())).await;
+            }
         }
-        let mut record = record_of(name, Serial::default(), put);
-        let mut log_writer = match &self.log.log_writers[..] {
+        let mut log_writer = match &self.log.changes[..] {
             [only] => only,
             log_writers => &log_writers[self.ctx.settings.placement.slot(name.id).dir],
         };
         if !log_writer.has_capacity(&record) {
             log_writer = Box::pin(self.log.find_capacity(&record)).await?;
+            self.pacer.refresh();
         }
         record.version = version.unwrap_or_else(|| self.ctx.next_serial());
         let hold = Hold::for_staging(log_writer.push(&mut record, fill));
@@ -395,30 +398,8 @@ impl Writer {
     }
 }
 
-/// Makes puts wait while they create garbage faster than compaction reclaims it.
-#[derive(Default)]
-pub(super) struct Throttle {
-    /// It is set only while a compaction is running.
-    behind: Cell<bool>,
-    caught_up: Notify,
-}
-
-impl Throttle {
-    pub async fn wait_while_behind(&self) {
-        while self.behind.get() {
-            self.caught_up.notified().await;
-        }
-    }
-
-    pub fn set_behind(&self, behind: bool) {
-        if self.behind.replace(behind) && !behind {
-            self.caught_up.notify_waiters();
-        }
-    }
-}
-
 fn record_of(name: Name<'_>, version: Serial, put: Option<Put>) -> Record<'_> {
-    Record { id: name.id, namespace: name.namespace, version, put }
+    Record { id: name.id, namespace: name.namespace, version, put, is_short: false }
 }
 
 async fn pause(place: usize) {

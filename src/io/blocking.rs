@@ -1,6 +1,7 @@
 //! The back end that works everywhere: ordinary system calls on a pool of threads.
 
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::{fs, io};
 
@@ -12,23 +13,40 @@ use tokio::sync::oneshot::Receiver;
 use super::aio::AioReads;
 use super::op::{Backend, Completion, Handle, Op, Outcome};
 use super::queue::{KernelQueue, Watched};
-use crate::pool::Pool;
+use crate::pool::{MAX_THREADS, Pool};
 
-#[derive(Default)]
+/// Beside a ring there is little for threads to do, and shards that share a pool need no more.
+const THREADS_BESIDE_A_RING: usize = 4;
+
 pub(super) struct Blocking {
     running: FuturesUnordered<Receiver<Completion>>,
     reads: Option<Watched<AioReads>>,
     /// Callers' code has another pool, since it may wait for I/O.
-    pool: Pool,
+    pool: Arc<Pool>,
+    max_threads: usize,
 }
 
 impl Blocking {
+    pub fn beside_a_ring(pool: Arc<Pool>) -> Self {
+        Self {
+            running: FuturesUnordered::new(),
+            reads: None,
+            pool,
+            max_threads: THREADS_BESIDE_A_RING,
+        }
+    }
+
     /// Spares the pool the reads that the kernel can do by itself, if the host allows that.
-    pub fn with_aio() -> Self {
+    pub fn with_aio(pool: Arc<Pool>) -> Self {
         let reads = AioReads::new()
             .and_then(Watched::new)
             .inspect_err(|cause| tracing::debug!(%cause, "no Linux AIO"));
-        Self { reads: reads.ok(), ..Self::default() }
+        Self { running: FuturesUnordered::new(), reads: reads.ok(), pool, max_threads: MAX_THREADS }
+    }
+
+    fn start_on_pool(&self, ticket: usize, mut op: Op) {
+        let work = move || Completion { ticket, result: perform(&mut op), op };
+        self.running.push(self.pool.spawn(self.max_threads, work));
     }
 }
 
@@ -36,7 +54,7 @@ impl Backend for Blocking {
     fn start(&mut self, ticket: usize, op: Op) {
         match (&mut self.reads, &op) {
             (Some(reads), Op::Read { .. }) => reads.queue.push(ticket, op),
-            _ => self.running.push(on_pool(&self.pool, ticket, op)),
+            _ => self.start_on_pool(ticket, op),
         }
     }
 
@@ -47,7 +65,7 @@ impl Backend for Blocking {
             for Completion { ticket, op, .. } in
                 completed.extract_if(known.., |it| it.result.is_err())
             {
-                self.running.push(on_pool(&self.pool, ticket, op));
+                self.start_on_pool(ticket, op);
             }
         }
         while let Poll::Ready(Some(completion)) = self.running.poll_next_unpin(cx) {
@@ -55,10 +73,6 @@ impl Backend for Blocking {
         }
         Ok(())
     }
-}
-
-fn on_pool(pool: &Pool, ticket: usize, mut op: Op) -> Receiver<Completion> {
-    pool.spawn(move || Completion { ticket, result: perform(&mut op), op })
 }
 
 fn perform(op: &mut Op) -> io::Result<Outcome> {

@@ -1,14 +1,17 @@
 //! Page-aligned buffers for direct I/O.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 
+use super::Clock;
+use crate::activity::Activity;
 use crate::arena::{Arena, PAGE, Piece};
 use crate::{Error, Result};
 
-/// A shard's pool. It takes memory only as far as it has ever been filled.
+/// A pool takes memory only as far as it has been filled since it was last idle.
 const POOL_BYTES: usize = 32 << 20;
 
 /// A device fills a buffer more slowly while a processor's cache still holds the last contents,
@@ -18,8 +21,14 @@ const ROTATION_BYTES: usize = 16 << 20;
 /// Smaller reads gain nothing from rotation, so they do not make the pool grow for it.
 const ROTATED_READ_BYTES: usize = 32 << 10;
 
-/// One shard's buffers. Callers that read its blocks use them too.
-pub(crate) struct Buffers(Mutex<Pool>);
+/// A pool that is not used for this long, or at most twice that, returns to the kernel.
+const IDLE_LIFE: Duration = Duration::from_secs(2);
+
+/// The buffers of one or more shards. Callers that read their blocks use them too.
+pub(crate) struct Buffers {
+    pool: Mutex<Pool>,
+    activity: Activity,
+}
 
 struct Pool {
     arena: Arena,
@@ -30,15 +39,19 @@ struct Pool {
 impl Buffers {
     pub fn new() -> Result<Self> {
         let arena = Arena::fixed(POOL_BYTES).map_err(no_memory)?;
-        Ok(Self(Mutex::new(Pool { arena, rotation_bytes: 0 })))
+        Ok(Self {
+            pool: Mutex::new(Pool { arena, rotation_bytes: 0 }),
+            activity: Activity::default(),
+        })
     }
 
     /// A buffer of at least `len` bytes, in whole pages, with arbitrary contents. It never waits: if
     /// the pool has no room, the buffer is mapped by itself.
     pub fn take(&self, len: usize) -> Result<Piece> {
+        self.activity.note();
         let len = len.max(1).next_multiple_of(PAGE);
         let buffer = {
-            let Pool { arena, rotation_bytes } = &mut *self.0.lock();
+            let Pool { arena, rotation_bytes } = &mut *self.pool.lock();
             arena.collect_down_to(rotation_bytes.saturating_sub(len));
             arena.allocate_contiguous(len).or_else(|| {
                 arena.collect();
@@ -51,7 +64,7 @@ impl Buffers {
     /// A buffer for a direct read. It has not been used for a while, so no processor has it cached.
     pub fn take_rested(&self, len: usize) -> Result<Piece> {
         if len >= ROTATED_READ_BYTES {
-            let rotation_bytes = &mut self.0.lock().rotation_bytes;
+            let rotation_bytes = &mut self.pool.lock().rotation_bytes;
             *rotation_bytes = (*rotation_bytes + len).min(ROTATION_BYTES);
         }
         self.take(len)
@@ -59,15 +72,24 @@ impl Buffers {
 
     /// Returns the buffers that are not in use to the kernel.
     pub fn release(&self) {
-        let arena = &mut self.0.lock().arena;
-        arena.collect();
-        arena.trim(0);
+        let Pool { arena, rotation_bytes } = &mut *self.pool.lock();
+        arena.release_free_pages();
+        *rotation_bytes = 0;
+    }
+
+    pub async fn release_when_idle(&self, clock: &dyn Clock) {
+        loop {
+            self.activity.wait_for_lull(|| clock.sleep(IDLE_LIFE)).await;
+            self.release();
+        }
     }
 
     /// Hands part of a buffer to a caller, who may keep it for long. It is copied if it would hold
     /// far more than it shows, or if callers already hold so much that I/O would run short.
     pub fn lend(&self, buffer: Piece, part: Range<usize>) -> Bytes {
-        if part.len() <= buffer.len() / 4 || self.0.lock().arena.used_bytes() > POOL_BYTES / 8 * 7 {
+        if part.len() <= buffer.len() / 4
+            || self.pool.lock().arena.used_bytes() > POOL_BYTES / 8 * 7
+        {
             Bytes::copy_from_slice(&buffer[part])
         } else {
             Bytes::from_owner(buffer).slice(part)

@@ -65,6 +65,8 @@ const MAX_REFUSALS: u32 = 1000;
 
 /// A shard's only source of time.
 pub(crate) trait Clock {
+    /// The time since some fixed moment.
+    fn now(&self) -> Duration;
     fn sleep(&self, duration: Duration) -> LocalBoxFuture<'static, ()>;
 }
 
@@ -199,7 +201,7 @@ impl Io {
             outcome => return outcome,
         }
         let old_len = self.len(file).await?;
-        if file.free_space() < len + AMPLE_FREE_BYTES {
+        if file.free_space().unwrap_or(0) < len + AMPLE_FREE_BYTES {
             let zeros =
                 Piece::standalone(ZEROS_BYTES).map_err(|cause| Error::io("map memory", cause))?;
             let [start, end] = [old_len, len].map(|it| it.next_multiple_of(PAGE as u64));

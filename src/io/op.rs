@@ -173,10 +173,10 @@ impl File {
         own.map_or(true, |own| leads_to(path, own))
     }
 
-    /// The bytes that its filesystem has free, or 0 if that is not known.
-    pub(super) fn free_space(&self) -> u64 {
-        let usage = self.os().and_then(|file| Ok(rustix::fs::fstatvfs(file)?));
-        usage.map_or(0, |it| it.f_bavail.saturating_mul(it.f_frsize))
+    /// The bytes that its filesystem has free, if that is known.
+    pub fn free_space(&self) -> Option<u64> {
+        let usage = rustix::fs::fstatvfs(self.os().ok()?).ok().filter(|it| it.f_blocks > 0)?;
+        Some(usage.f_bavail.saturating_mul(usage.f_frsize))
     }
 
     /// Whether most of it takes no space.

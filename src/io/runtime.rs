@@ -1,7 +1,9 @@
 //! The runtime under a shard, and the back end that goes with it.
 
 use std::io;
-use std::time::Duration;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
@@ -12,6 +14,7 @@ use super::blocking::Blocking;
 use super::uring::{self, Uring};
 use super::{Clock, Io};
 use crate::offload::with_pool;
+use crate::pool::Pool;
 use crate::stats::IoPath;
 use crate::{Error, ErrorKind, Result};
 
@@ -47,29 +50,34 @@ impl Runtime {
     }
 
     /// Runs `main` on this thread, which may spawn local tasks. They end when it does.
-    pub fn run<T>(self, main: impl AsyncFnOnce(Io) -> Result<T>) -> Result<T> {
+    /// What the kernel cannot do by itself runs on `pool`.
+    pub fn run<T>(self, pool: Arc<Pool>, main: impl AsyncFnOnce(Io) -> Result<T>) -> Result<T> {
         with_pool(|| match self {
             Self::Uring(parts) => {
                 let (runtime, ring) = *parts;
                 runtime.block_on(async {
-                    let backend =
-                        Uring::new(ring).map_err(|cause| Error::io("watch the ring", cause))?;
+                    let backend = Uring::new(ring, pool)
+                        .map_err(|cause| Error::io("watch the ring", cause))?;
                     main(Io::new(backend)).await
                 })
             }
             Self::Blocking(runtime) => LocalSet::new()
-                .block_on(&runtime, async { main(Io::new(Blocking::with_aio())).await }),
+                .block_on(&runtime, async { main(Io::new(Blocking::with_aio(pool))).await }),
         })
     }
 
-    pub fn clock() -> impl Clock {
-        TokioClock
+    pub fn clock() -> Rc<dyn Clock> {
+        Rc::new(TokioClock(Instant::now()))
     }
 }
 
-struct TokioClock;
+struct TokioClock(Instant);
 
 impl Clock for TokioClock {
+    fn now(&self) -> Duration {
+        self.0.elapsed()
+    }
+
     fn sleep(&self, duration: Duration) -> LocalBoxFuture<'static, ()> {
         tokio::time::sleep(duration).boxed_local()
     }

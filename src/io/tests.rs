@@ -208,7 +208,7 @@ fn on_real_files(runtime: Runtime, case: impl AsyncFnOnce(&Io, &Root)) {
     let claim =
         Claim::take(&[dir.path().to_owned()], ClaimKind::OpenOrCreate, Access::Private, true)
             .unwrap();
-    let outcome = runtime.run(async |io| {
+    let outcome = runtime.run(Default::default(), async |io| {
         let mut work = pin!(case(&io, &claim.roots()[0]));
         poll_fn(|cx| {
             let done = work.as_mut().poll(cx);

@@ -12,6 +12,7 @@ use std::ffi::CString;
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 use std::task::Context;
 use std::time::Duration;
 use std::{fs, io, mem};
@@ -23,6 +24,7 @@ use slab::Slab;
 use super::blocking::Blocking;
 use super::op::{Backend, Completion, File, Handle, Op, Outcome, was_not_tried};
 use super::queue::{KernelQueue, Watched};
+use crate::pool::Pool;
 
 /// The most operations in flight. It is small enough for a 64 KiB memlock limit.
 const DATA_DEPTH: u32 = 128;
@@ -65,8 +67,8 @@ pub(super) struct Uring {
 
 impl Uring {
     /// Must be called, and the result used, inside [`runtime`].
-    pub fn new(ring: IoUring) -> io::Result<Self> {
-        Ok(Self { data: Watched::new(DataRing::new(ring))?, rest: Blocking::default() })
+    pub fn new(ring: IoUring, pool: Arc<Pool>) -> io::Result<Self> {
+        Ok(Self { data: Watched::new(DataRing::new(ring))?, rest: Blocking::beside_a_ring(pool) })
     }
 }
 

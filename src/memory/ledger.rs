@@ -29,13 +29,17 @@ impl Ledger {
         self.used.load(Relaxed)
     }
 
+    pub fn shards(&self) -> usize {
+        self.holdings.len()
+    }
+
     pub fn fair_share(&self) -> u64 {
-        self.budget / self.holdings.len() as u64
+        self.budget / self.shards() as u64
     }
 
     /// The most spare memory that one shard may keep.
     pub(super) fn spare_share(&self) -> u64 {
-        (self.budget - self.used()) / self.holdings.len() as u64
+        (self.budget - self.used()) / self.shards() as u64
     }
 
     pub(super) fn change_spare(&self, from: u64, to: u64) {

@@ -39,6 +39,7 @@ pub(crate) use self::unrolling::UnrollTable;
 pub(crate) use self::values::{Encoder, Rest, ValueList, Values};
 pub(crate) use self::write::PendingWrite;
 use crate::arena::{AddressSpace, SortedPairs};
+use crate::limits::shard_share;
 use crate::serial::Serial;
 use crate::{BlockId, BlockKind, Error, MemoryMode, Result};
 
@@ -228,9 +229,11 @@ impl MemoryStore {
 
     fn keep_spare(&mut self, most: u64) {
         let Payloads { arena, entries, .. } = &mut *self.payloads.lock();
-        entries.trim(WARM_ENTRY_BYTES);
-        arena.trim(WARM_BYTES + most as usize);
-        let spare = arena.warm_bytes().saturating_sub(WARM_BYTES) as u64;
+        let [warm, warm_entries] =
+            [WARM_BYTES, WARM_ENTRY_BYTES].map(|it| shard_share(it, self.ledger.shards()));
+        entries.trim(warm_entries);
+        arena.trim(warm + most as usize);
+        let spare = arena.warm_bytes().saturating_sub(warm) as u64;
         self.ledger.change_spare(self.spare_bytes, spare);
         (self.spare_bytes, self.idle_bytes) = (spare, self.idle_bytes.min(spare));
     }

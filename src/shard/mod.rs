@@ -21,7 +21,7 @@ mod state;
 
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
-
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Poll;
 
@@ -47,20 +47,20 @@ pub(crate) async fn run(
     info: ShardInfo,
     roots: Vec<Root>,
     io: Io,
-    clock: &dyn Clock,
+    clock: Rc<dyn Clock>,
     started: impl FnOnce(),
 ) -> Result<()> {
     let mailbox = shared.mailboxes()[info.index].clone();
     let settings = *shared.settings();
     io.set_access(settings.access);
     let life = async {
-        let shard = Shard::open(shared.clone(), info, roots, &io).await?;
+        let shard = Shard::open(shared.clone(), info, roots, &io, clock.clone()).await?;
         let requests = async {
             shard.open_to_callers();
             started();
-            dispatch::serve(&shard, clock).await
+            dispatch::serve(&shard, &*clock).await
         };
-        let outcome = shard.disk.run(clock, &shard, &shared.barrier, requests).await;
+        let outcome = shard.disk.run(&shard, &shared.barrier, requests).await;
         shard.shared.leave_report(shard.report(0));
         outcome
     };

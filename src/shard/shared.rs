@@ -74,7 +74,7 @@ impl Shared {
         let (shards, low, high) = (settings.disk.placement.shards, key as u64, (key >> 64) as u64);
         Self {
             settings,
-            mailboxes: (0..shards).map(|_| Mailbox::new()).collect(),
+            mailboxes: (0..shards).map(|_| Mailbox::new(shards)).collect(),
             entropy,
             retired: Vec::new(),
             lost_dirs: Vec::new(),

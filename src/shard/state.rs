@@ -1,6 +1,7 @@
 //! One shard's two stores, its locks and its counters.
 
 use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::Waker;
@@ -12,8 +13,7 @@ use super::request::{Put, Target};
 use super::settings::{ShardInfo, ShardSettings};
 use super::shared::{ShardView, Shared, summary};
 use crate::disk::{Attributes, Copies, DiskStore, Found, Serial, Store};
-
-use crate::io::{Io, Root};
+use crate::io::{Clock, Io, Root};
 use crate::memory::{Entry, Label, MemoryStore};
 use crate::stats::ShardStats;
 use crate::{BlockStatus, Error, ErrorKind, Result};
@@ -39,6 +39,7 @@ impl Shard {
         info: ShardInfo,
         roots: Vec<Root>,
         io: &Io,
+        clock: Rc<dyn Clock>,
     ) -> Result<Self> {
         let (index, settings) = (info.index, shared.settings().disk);
         let doorbell = Waker::from(shared.mailboxes()[index].clone());
@@ -51,7 +52,8 @@ impl Shard {
         };
         let store = shared.store.get_or_init(open_store).await.clone()?;
         let (hasher, calendar) = (shared.hasher.clone(), shared.calendar.clone());
-        let disk = DiskStore::open(index, settings, store, io.clone(), hasher, calendar).await?;
+        let disk =
+            DiskStore::open(index, settings, store, io.clone(), clock, hasher, calendar).await?;
         Ok(Self {
             index,
             info,

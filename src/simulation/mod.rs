@@ -5,6 +5,7 @@
 //! clients saw and what each open finds. `docs/durability.md` has the commands.
 
 mod cases;
+mod compaction;
 mod eviction;
 mod expiry;
 mod full_disk;

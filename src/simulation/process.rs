@@ -46,7 +46,8 @@ pub(crate) struct Process {
     /// The chance that the disk moves when a task could too. A slow disk lets work pile up.
     disk_speed: f32,
     steps: u64,
-    is_timeless: bool,
+    /// How long each I/O operation takes. Without that, time jumps to the next timer at random.
+    io_time: Option<Duration>,
 }
 
 struct Task {
@@ -113,8 +114,7 @@ impl Process {
                 (shared.clone(), roots.clone(), machine.io(), clock.clone());
             let life = async move {
                 let started = || report_start.send(()).unwrap_or_default();
-                let _ =
-                    report_end.send(shard::run(shared, info, roots, io, &*clock, started).await);
+                let _ = report_end.send(shard::run(shared, info, roots, io, clock, started).await);
             };
             shards.push(Task { future: life.boxed_local(), woken: Flag::raised() });
             starts.push(start);
@@ -136,7 +136,7 @@ impl Process {
             disk_speed: [0.05, 0.3, 0.8][random.usize(..3)],
             random,
             steps: 0,
-            is_timeless: false,
+            io_time: None,
         }
     }
 
@@ -163,8 +163,10 @@ impl Process {
                 continue;
             }
             let is_busy = self.step(watch)? || woken.is_raised();
-            match self.clock.next_alarm().filter(|_| !self.is_timeless) {
-                Some(wait) if !is_busy || self.random.u8(..64) == 0 => self.clock.advance(wait),
+            match self.clock.next_alarm().filter(|_| self.io_time != Some(Duration::ZERO)) {
+                Some(wait) if !is_busy || (self.io_time.is_none() && self.random.u8(..64) == 0) => {
+                    self.clock.advance(wait)
+                }
                 _ => assert!(is_busy, "a caller hangs: no task, I/O or timer is left to wake it"),
             }
         }
@@ -179,9 +181,18 @@ impl Process {
 
     /// Runs `work` with no crash, while the clock stands still.
     pub fn finish_in_no_time<T>(&mut self, work: impl AsyncFnOnce(&Engine) -> T) -> T {
-        self.is_timeless = true;
+        self.finish_at_speed(Duration::ZERO, work)
+    }
+
+    /// Runs `work` with no crash, on a disk that takes `io_time` for each operation.
+    pub fn finish_at_speed<T>(
+        &mut self,
+        io_time: Duration,
+        work: impl AsyncFnOnce(&Engine) -> T,
+    ) -> T {
+        self.io_time = Some(io_time);
         let output = self.finish(work);
-        self.is_timeless = false;
+        self.io_time = None;
         output
     }
 
@@ -201,6 +212,7 @@ impl Process {
         let woken = || (0..self.shards.len()).filter(|&shard| self.shards[shard].woken.is_raised());
         let shard = woken().nth(self.random.usize(..woken().count().max(1)));
         if !self.machine.is_idle() && (shard.is_none() || self.random.f32() < self.disk_speed) {
+            self.io_time.inspect(|&time| self.clock.advance(time));
             watch(self.machine.step())?;
         } else if let Some(shard) = shard {
             let Task { future, woken } = &mut self.shards[shard];

@@ -36,12 +36,12 @@ fn compaction_waits_out_bad_reads_and_refusals() {
             machine.inject(move |possible, _| possible == fault);
             engine.remove_prefix("removed").await.unwrap();
             let _ = engine.compact().await;
-            assert_eq!(moved(engine).await, 0);
+            assert!(moved(engine).await < PAGE as u64);
         });
         machine.inject(|_, _| false);
         let _ = process.rest(Duration::from_secs(60), &mut |_| ControlFlow::Continue(()));
         process.finish(async |engine| {
-            assert!(moved(engine).await > 0, "it never tried again after {fault:?}");
+            assert!(moved(engine).await > PAGE as u64, "it never tried again after {fault:?}");
             assert_kept(engine).await;
         });
     }

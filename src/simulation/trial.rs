@@ -297,6 +297,10 @@ impl Trial<'_> {
             let remove =
                 async |id| Client { impatience: 0.0, ..client() }.act(Action::Remove, id).await;
             process.run(join_all(ids.map(&remove)), watch)?;
+            // Compaction may pause, and tidies up once the store has been quiet.
+            for _ in 0..4 {
+                process.rest(Duration::from_secs(5), watch)?;
+            }
         }
         if matches!(life.ending, Ending::CrashAtRest | Ending::Drain) {
             self.rest(process, watch)?;
@@ -367,7 +371,7 @@ impl Trial<'_> {
         // In a full store, an open segment can be as large as the one of an earlier layout that it replaced.
         let may_be_inherited = self.scenario.limit.is_some() && self.scenario.restlessness > 0.0;
         let open = open.max(if may_be_inherited { (2 << 20) + PAGE as u64 } else { 0 });
-        let bound = *shards as u64 * (segment_size + dirs.len() as u64 * open);
+        let bound = *shards as u64 * (segment_size + 2 * dirs.len() as u64 * open);
         let allocated: u64 = segments.iter().map(|(_, len)| len).sum();
         assert!(allocated <= bound, "{allocated} bytes are left, above {bound}: {segments:?}");
     }

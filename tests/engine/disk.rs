@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use blockyard::StorageLevel::{DiskOnly, MemoryOnly};
 use blockyard::blocking::Engine;
 use blockyard::stats::IoPath;
-use blockyard::{IoMode, SyncMode};
+use blockyard::{Config, IoMode, SyncMode};
 
 use crate::support::*;
 
@@ -81,7 +81,9 @@ fn bytes_read_by(engine: &Engine, read: impl FnOnce()) -> usize {
 fn a_read_fetches_little_more_than_it_returns() {
     let sandbox = Sandbox::new();
     let sizes = [4 * KIB, 3 * MIB, 20 * MIB];
-    let engine = open(sandbox.persistent());
+    let engine = open(sandbox.persistent().persistent(SyncMode::OnFlush));
+    // These leave the next body in the middle of a page, unless it is aligned.
+    put_blocks(&engine, 10..20, 5000, DiskOnly);
     (0..3).for_each(|number| put_blocks(&engine, number..number + 1, sizes[number], DiskOnly));
     drop(engine);
 
@@ -150,9 +152,9 @@ fn allocated_space_follows_live_bytes() {
     for sync in [None, Some(SyncMode::OnFlush)] {
         let sandbox = Sandbox::new();
         let config = sandbox.scratch().segment_size(SEGMENT as u64);
-        let engine = open(sync.into_iter().fold(config, blockyard::Config::persistent));
-        // Per shard: the garbage that is tolerated, the open segment, and the next.
-        let slack = 2 * 3 * SEGMENT;
+        let engine = open(sync.into_iter().fold(config, Config::persistent));
+        // Each shard has the garbage that is tolerated and two open segments. The rest is the reserve.
+        let slack = 2 * 3 * SEGMENT + 2 * SEGMENT;
         for end in (1000..=10_000).step_by(1000) {
             put_blocks(&engine, end - 1000..end, SIZE, DiskOnly);
             for number in (end - 1000..end).filter(|number| number % 100 != 0) {
@@ -171,11 +173,44 @@ fn allocated_space_follows_live_bytes() {
 #[test]
 fn a_store_that_is_opened_for_each_put_does_not_pile_up_files() {
     let sandbox = Sandbox::new();
-    let config = sandbox.persistent().shards(1).segment_size(1 << 20);
+    let config = sandbox.persistent().shards(1).segment_size(64 << 20);
     for number in 0..60 {
         put_blocks(&open(config.clone()), number..number + 1, 100, DiskOnly);
     }
     let segments = files_ending(sandbox.path(), "seg").len();
-    assert!(segments <= 20, "{segments} segments");
+    assert!(segments <= 8, "{segments} segments");
     assert_blocks(&open(config), 0..60, 100);
+}
+
+#[test]
+fn blocks_of_any_size_fill_four_fifths_of_a_quota() {
+    const QUOTA: usize = 24 * MIB;
+    for size in [2048, 2049, 4097, 5000, 8193, 68 * KIB] {
+        let sandbox = Sandbox::new();
+        let config = sandbox.persistent().shards(1).persistent(SyncMode::OnFlush);
+        let (engine, count) = (open(config.disk_quota(QUOTA as u64)), QUOTA / 5 * 4 / size + 1);
+        put_blocks(&engine, 0..count, size, DiskOnly);
+        assert_blocks(&engine, (0..count).step_by(97), size);
+    }
+}
+
+#[test]
+fn claims_for_tiny_puts_do_not_cut_segments_short() {
+    let sandbox = Sandbox::new();
+    let engine = open(sandbox.scratch().shards(1).segment_size(MIB as u64));
+    (0..20_000).for_each(|it| engine.put(block_id(it), payload(it, 100), DiskOnly).unwrap());
+    let segments = files_ending(sandbox.path(), "seg").len();
+    assert!(segments <= 6, "{segments} segments");
+}
+
+#[test]
+fn only_a_store_of_format_2_has_short_headers() {
+    let has_short_header = |config: fn(Config) -> Config| {
+        let sandbox = Sandbox::new();
+        put_blocks(&open(config(sandbox.persistent())), 0..1, 100, DiskOnly);
+        let segment = std::fs::read(&files_ending(sandbox.path(), "seg")[0]).unwrap();
+        segment[28] & 64 != 0
+    };
+    assert!(!has_short_header(|config| config));
+    assert!(has_short_header(|config| config.cache(64 << 20)));
 }

@@ -323,3 +323,21 @@ fn the_index_takes_under_100_bytes_for_a_digest_and_goes_at_stop() {
         assert!(memory_figure("VmRSS") < before);
     });
 }
+
+#[test]
+#[ignore = "slow"]
+fn many_shards_share_their_buffers_and_give_them_back() {
+    isolated(|dir| {
+        let before = memory_figure("RssAnon");
+        let engine = open(small().dir(dir).shards(32));
+        for first in (0..4096).step_by(256) {
+            put_blocks(&engine, first..first + 256, 64 * KIB, DiskOnly);
+        }
+        for number in 0..4096 {
+            assert_holds(&engine, &block_id(number), &payload(number, 64 * KIB));
+        }
+        let growth = || memory_figure("RssAnon").saturating_sub(before);
+        assert!(growth() < 200 * MIB, "{} MiB", growth() / MIB);
+        wait_until(|| growth() < 64 * MIB);
+    });
+}

@@ -21,6 +21,7 @@ use super::format::{FORMAT_VERSION, Manifest, Seed, Serial};
 use super::placement::Slot;
 use super::settings::DiskSettings;
 use super::space::{Priority, Space};
+use crate::activity::Activity;
 use crate::io::{Buffers, Io, OpenMode, Root};
 use crate::{Error, ErrorKind, Result};
 
@@ -30,6 +31,10 @@ pub(crate) struct Directories {
     /// In the order of placement.
     pub roots: Vec<Root>,
     pub(super) space: Arc<Space>,
+    /// The gets that read each directory.
+    pub(super) reads: Vec<Activity>,
+    /// How many logs are being synced in each directory.
+    pub(super) syncing: Vec<AtomicUsize>,
     /// `None` for a scratch store. It is locked while its files are written.
     manifest: tokio::sync::Mutex<Option<Manifest>>,
     /// The manifests still say format 1.
@@ -54,6 +59,8 @@ impl Directories {
             needs_upgrade: manifest.as_ref().is_some_and(|it| it.format < FORMAT_VERSION).into(),
             manifest: manifest.into(),
             failures: roots.iter().map(|_| OnceLock::new()).collect(),
+            reads: roots.iter().map(|_| Activity::default()).collect(),
+            syncing: roots.iter().map(|_| 0.into()).collect(),
             space: Arc::new(Space::new(settings, &roots)),
             running: settings.placement.shards.into(),
             roots,
@@ -164,6 +171,8 @@ impl Directories {
     pub(super) fn fail(&self, dir: usize, error: Error) -> Error {
         if self.failures[dir].set(error.clone()).is_ok() {
             tracing::error!(%error, "writes to this directory have stopped");
+            // However full it is, that no longer limits the others.
+            self.space.note_freed(dir, u64::MAX);
         }
         error
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytes::Buf;
 
 use super::{Seed, crc32c, extend_crc32c};
-use crate::arena::copy_uncached;
+use crate::arena::{PAGE, copy_uncached};
 
 /// The span of one checksum in a table, and so the least that a range read reads.
 pub(in crate::disk) const CHUNK: usize = 64 << 10;
@@ -52,6 +52,15 @@ impl Layout {
     /// A packed block of one chunk has no table, which lets a 4 KiB block be one 4 KiB read.
     pub fn has_table(self) -> bool {
         !self.packed || self.size > CHUNK as u64
+    }
+
+    /// Whether the body starts on a page, so that a read of whole pages of the payload takes no
+    /// more. Any other body would pay for that with up to a page of padding.
+    pub fn is_aligned(self) -> bool {
+        self.packed
+            && self.size > 0
+            && self.size.is_multiple_of(PAGE as u64)
+            && (self.metadata_len == 0 || self.has_table())
     }
 
     pub fn metadata(self) -> Range<usize> {

@@ -14,17 +14,19 @@ const CACHEABLE: u8 = 1 << 2;
 const BLOB: u8 = 1 << 3;
 const EXPIRES: u8 = 1 << 4;
 const EXTENDED: u8 = 1 << 5;
-const KNOWN_FLAGS: u8 = PUT | INTERNAL | CACHEABLE | BLOB | EXPIRES | EXTENDED;
+const SHORT: u8 = 1 << 6;
+const KNOWN_FLAGS: u8 = PUT | INTERNAL | CACHEABLE | BLOB | EXPIRES | EXTENDED | SHORT;
 
 const PROTECTED: u8 = 1;
 const SHAPED: u8 = 1 << 1;
 /// The extension's upper half names a codec. A store that uses one says so in its manifest.
 const KNOWN_EXTENSIONS: u8 = PROTECTED | SHAPED;
 
-/// Flags, the id's length and the version.
-const COMMON_LEN: usize = 1 + 2 + Serial::LEN;
-/// The body's offset, the size, the metadata's length and the checksum.
-const PUT_LEN: usize = 4 + 8 + 2 + 4;
+const LONG_FIELDS: Widths = Widths { id_len: 2, epoch: 4, counter: 8, size: 8, metadata_len: 2 };
+const SHORT_FIELDS: Widths = Widths { id_len: 1, epoch: 2, counter: 6, size: 2, metadata_len: 0 };
+const FLAGS_LEN: usize = 1;
+/// The body's offset and the checksum.
+const PUT_LEN: usize = 4 + 4;
 const BLOB_LEN: usize = Serial::LEN + 4;
 const EXPIRY_LEN: usize = 8;
 
@@ -33,6 +35,32 @@ const MAX_PACKED_BYTES: u64 = 16 << 20;
 
 /// A header is written twice in its frame, and once in its segment's index.
 const HEADER_COPIES: usize = 3;
+
+/// The bytes of the fields that a short header narrows.
+struct Widths {
+    id_len: usize,
+    epoch: usize,
+    counter: usize,
+    size: usize,
+    metadata_len: usize,
+}
+
+impl Widths {
+    fn of(is_short: bool) -> &'static Self {
+        if is_short { &SHORT_FIELDS } else { &LONG_FIELDS }
+    }
+
+    fn tombstone_len(&self, id: &str) -> usize {
+        FLAGS_LEN + self.id_len + self.epoch + self.counter + id.len()
+    }
+
+    fn put_len(&self, id: &str, packed: bool, expires: bool, extended: bool) -> usize {
+        let optional = usize::from(!packed) * BLOB_LEN
+            + usize::from(expires) * EXPIRY_LEN
+            + usize::from(extended);
+        self.tombstone_len(id) + PUT_LEN + self.size + self.metadata_len + optional
+    }
+}
 
 /// The same id in two namespaces names two blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,6 +77,8 @@ pub(in crate::disk) struct Record<'a> {
     pub version: Serial,
     /// `None` makes this a tombstone.
     pub put: Option<Put>,
+    /// Its header has the narrow fields of format 2.
+    pub is_short: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,19 +145,22 @@ pub(in crate::disk) struct FileRef {
 }
 
 /// The room that a put takes in a densely written segment.
-pub(in crate::disk) fn footprint(id: &str, layout: Layout, expires: bool, extended: bool) -> u64 {
-    let optional = usize::from(!layout.packed) * BLOB_LEN
-        + usize::from(expires) * EXPIRY_LEN
-        + usize::from(extended);
-    let header = COMMON_LEN + PUT_LEN + optional + id.len();
-    let body = if layout.len() < PAGE { layout.len() } else { layout.len().next_multiple_of(PAGE) };
+pub(in crate::disk) fn footprint(
+    id: &str,
+    layout: Layout,
+    expires: bool,
+    extended: bool,
+    is_short: bool,
+) -> u64 {
+    let header = Widths::of(is_short).put_len(id, layout.packed, expires, extended);
+    let body = if layout.is_aligned() { layout.len().next_multiple_of(PAGE) } else { layout.len() };
     (HEADER_COPIES * header + body) as u64
 }
 
 impl<'a> Record<'a> {
     /// The tombstone that ends this version of a user's block, and no later one.
     pub fn tombstone(id: &'a str, version: Serial) -> Self {
-        Self { id, namespace: Namespace::User, version, put: None }
+        Self { id, namespace: Namespace::User, version, put: None, is_short: false }
     }
 
     /// Whether it is a user's put that a cache may evict.
@@ -136,14 +169,24 @@ impl<'a> Record<'a> {
             && self.put.is_some_and(|put| !is_protected(self.id, put.extension))
     }
 
+    /// Whether a short header can hold it.
+    pub fn can_be_short(&self) -> bool {
+        let fits = |value: u64, width: usize| value >> (8 * width) == 0;
+        let Widths { id_len, epoch, counter, size, .. } = SHORT_FIELDS;
+        fits(self.id.len() as u64, id_len)
+            && fits(self.version.epoch.into(), epoch)
+            && fits(self.version.counter, counter)
+            && self.put.is_none_or(|put| fits(put.size, size) && put.metadata_len == 0)
+    }
+
     pub fn encoded_len(&self) -> usize {
-        let put_len = |put: Put| {
-            PUT_LEN
-                + put.file.map_or(0, |_| BLOB_LEN)
-                + put.expires_at.map_or(0, |_| EXPIRY_LEN)
-                + usize::from(put.extension.is_some())
-        };
-        COMMON_LEN + self.put.map_or(0, put_len) + self.id.len()
+        let widths = Widths::of(self.is_short);
+        self.put.map_or(
+            widths.tombstone_len(self.id),
+            |Put { file, expires_at, extension, .. }| {
+                widths.put_len(self.id, file.is_none(), expires_at.is_some(), extension.is_some())
+            },
+        )
     }
 
     pub fn body_len(&self) -> usize {
@@ -152,9 +195,13 @@ impl<'a> Record<'a> {
 
     pub fn footprint(&self) -> u64 {
         match self.put {
-            Some(put) => {
-                footprint(self.id, put.layout(), put.expires_at.is_some(), put.extension.is_some())
-            }
+            Some(put @ Put { expires_at, extension, .. }) => footprint(
+                self.id,
+                put.layout(),
+                expires_at.is_some(),
+                extension.is_some(),
+                self.is_short,
+            ),
             None => (HEADER_COPIES * self.encoded_len()) as u64,
         }
     }
@@ -167,15 +214,17 @@ impl<'a> Record<'a> {
                 | flag(EXPIRES, put.expires_at.is_some())
                 | flag(EXTENDED, put.extension.is_some())
         };
-        out.put_u8(
-            flag(INTERNAL, self.namespace == Namespace::Internal) | self.put.map_or(0, put_flags),
-        );
-        out.put_u16_le(self.id.len() as u16);
-        self.version.encode(out);
+        let flags =
+            flag(INTERNAL, self.namespace == Namespace::Internal) | flag(SHORT, self.is_short);
+        out.put_u8(flags | self.put.map_or(0, put_flags));
+        let widths = Widths::of(self.is_short);
+        out.put_uint_le(self.id.len() as u64, widths.id_len);
+        out.put_uint_le(self.version.epoch.into(), widths.epoch);
+        out.put_uint_le(self.version.counter, widths.counter);
         if let Some(put) = self.put {
             out.put_u32_le(put.offset);
-            out.put_u64_le(put.size);
-            out.put_u16_le(put.metadata_len);
+            out.put_uint_le(put.size, widths.size);
+            out.put_uint_le(put.metadata_len.into(), widths.metadata_len);
             out.put_u32_le(put.checksum);
             if let Some(file) = put.file {
                 file.name.encode(out);
@@ -194,12 +243,21 @@ impl<'a> Record<'a> {
     /// Reads one record from the front of `input`.
     pub fn decode(input: &mut &'a [u8]) -> Option<Self> {
         let flags = input.try_get_u8().ok().filter(|flags| flags & !KNOWN_FLAGS == 0)?;
-        let id_len = usize::from(input.try_get_u16_le().ok()?);
-        let version = Serial::decode(input)?;
+        let is_short = flags & SHORT != 0;
+        let widths = Widths::of(is_short);
+        let id_len = input.try_get_uint_le(widths.id_len).ok()? as usize;
+        let epoch = input.try_get_uint_le(widths.epoch).ok()? as u32;
+        let version = Serial { epoch, counter: input.try_get_uint_le(widths.counter).ok()? };
         let put = if flags & PUT == 0 { None } else { Some(decode_put(flags, input)?) };
         let id = str::from_utf8(input.split_off(..id_len)?).ok()?;
         let namespace = if flags & INTERNAL == 0 { Namespace::User } else { Namespace::Internal };
-        (1..=MAX_ID_BYTES).contains(&id_len).then_some(Self { id, namespace, version, put })
+        (1..=MAX_ID_BYTES).contains(&id_len).then_some(Self {
+            id,
+            namespace,
+            version,
+            put,
+            is_short,
+        })
     }
 
     /// The records of a page that has passed its checksum. `None` stands for bytes that are not one.
@@ -215,10 +273,11 @@ impl<'a> Record<'a> {
 }
 
 fn decode_put(flags: u8, input: &mut &[u8]) -> Option<Put> {
+    let widths = Widths::of(flags & SHORT != 0);
     let mut put = Put {
         offset: input.try_get_u32_le().ok()?,
-        size: input.try_get_u64_le().ok().filter(|&size| size <= MAX_BLOCK_BYTES)?,
-        metadata_len: input.try_get_u16_le().ok()?,
+        size: input.try_get_uint_le(widths.size).ok().filter(|&size| size <= MAX_BLOCK_BYTES)?,
+        metadata_len: input.try_get_uint_le(widths.metadata_len).ok()? as u16,
         checksum: input.try_get_u32_le().ok()?,
         level: if flags & CACHEABLE == 0 {
             StorageLevel::DiskOnly
@@ -270,8 +329,12 @@ mod tests {
 
     #[test]
     fn a_tombstone_has_the_documented_bytes() {
-        let record = Record { id: "ab", namespace: Namespace::User, version: VERSION, put: None };
+        let record = Record::tombstone("ab", VERSION);
         assert_eq!(encoded(&record), b"\0\x02\0\x02\0\0\0\x09\0\0\0\0\0\0\0ab");
+        assert_eq!(
+            encoded(&Record { is_short: true, ..record }),
+            b"\x40\x02\x02\0\x09\0\0\0\0\0ab"
+        );
     }
 
     #[test]
@@ -286,8 +349,23 @@ mod tests {
             expires_at: Some(1 << 41),
             extension: Some(Extension { is_protected: true, has_shape: true }),
         };
-        let record =
-            Record { id: "é", namespace: Namespace::Internal, version: VERSION, put: Some(put) };
-        assert_eq!(encoded(&record)[0], KNOWN_FLAGS);
+        let (namespace, is_short) = (Namespace::Internal, false);
+        let record = Record { id: "é", namespace, version: VERSION, put: Some(put), is_short };
+        assert_eq!(encoded(&record)[0], KNOWN_FLAGS & !SHORT);
+
+        let small = Put { size: u16::MAX.into(), metadata_len: 0, ..put };
+        let (id, version) = (&"x".repeat(255), Serial { epoch: 0xffff, counter: (1 << 48) - 1 });
+        let short = Record { id, version, put: Some(small), is_short: true, ..record };
+        assert!(short.can_be_short());
+        for too_large in [
+            Record { id: &"x".repeat(256), ..short },
+            Record { version: Serial { epoch: 1 << 16, ..version }, ..short },
+            Record { version: Serial { counter: 1 << 48, ..version }, ..short },
+            Record { put: Some(Put { size: 1 << 16, ..small }), ..short },
+            Record { put: Some(Put { metadata_len: 1, ..small }), ..short },
+        ] {
+            assert!(!too_large.can_be_short(), "{too_large:?}");
+        }
+        assert_eq!(encoded(&short)[0], KNOWN_FLAGS);
     }
 }

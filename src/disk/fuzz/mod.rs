@@ -40,7 +40,7 @@ fn records(input: &[u8]) {
         let Some(put) = &record.put else { continue };
         assert!(put.size <= MAX_BLOCK_BYTES);
         assert!(usize::from(put.metadata_len) <= MAX_METADATA_BYTES || put.extension.is_some());
-        let location = Location::new(record.version, 0, put);
+        let location = Location::new(record, 0, put);
         assert_eq!((location.version, location.extension()), (record.version, put.extension));
         assert_eq!(location.footprint(record.id), record.footprint());
         assert_eq!((location.layout(), location.level()), (put.layout(), put.level));
@@ -88,7 +88,8 @@ fn sample_records() -> Vec<u8> {
     let filed = Put { file, extension, expires_at: Some(1 << 41), size: 1 << 30, ..packed };
     let mut bytes = Vec::new();
     for (id, put) in [("é", None), ("rdd_1_2", Some(packed)), (&"x".repeat(1000), Some(filed))] {
-        Record { id, namespace: Namespace::User, version: SERIAL, put }.encode(&mut bytes);
+        let record = Record { put, ..Record::tombstone(id, SERIAL) };
+        Record { is_short: record.can_be_short(), ..record }.encode(&mut bytes);
     }
     bytes
 }

@@ -111,7 +111,7 @@ pub(super) fn seeds() -> Vec<Vec<u8>> {
         let put = sample_put(Layout { size: 100, metadata_len: 3, packed: true }, checksum);
         let file = (id == "c").then_some(FileRef { name: version, table_checksum: 0 });
         let put = (counter != 3).then_some(Put { file, ..put });
-        Record { id, namespace: Namespace::User, version, put }.encode(&mut records);
+        Record { put, ..Record::tombstone(id, version) }.encode(&mut records);
     }
     let headers = |kind: u8, head: [u32; 3]| {
         [&[kind], head.map(u32::to_le_bytes).as_flattened(), &[records.len() as u8], &records]

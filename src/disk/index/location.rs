@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut};
 
 use crate::StorageLevel;
-use crate::disk::format::{Extension, Layout, Put, Serial, footprint};
+use crate::disk::format::{Extension, Layout, Put, Record, Serial, footprint};
 
 const SIZE_BITS: u32 = 41;
 const METADATA_BITS: u32 = 16;
@@ -12,6 +12,7 @@ const CACHEABLE: u64 = PACKED << 1;
 const EXTENDED: u64 = PACKED << 2;
 const PROTECTED: u64 = PACKED << 3;
 const SHAPED: u64 = PACKED << 4;
+const SHORT: u64 = PACKED << 5;
 /// An encoded location takes 8 bytes less if the block does not expire.
 const MAX_LEN: usize = 40;
 
@@ -29,7 +30,7 @@ pub(in crate::disk) struct Location {
 }
 
 impl Location {
-    pub fn new(version: Serial, segment: u32, put: &Put) -> Self {
+    pub fn new(record: &Record<'_>, segment: u32, put: &Put) -> Self {
         let flag = |flag: u64, set: bool| if set { flag } else { 0 };
         let extension = |it: Extension| {
             EXTENDED | flag(PROTECTED, it.is_protected) | flag(SHAPED, it.has_shape)
@@ -38,9 +39,10 @@ impl Location {
             | u64::from(put.metadata_len) << SIZE_BITS
             | flag(PACKED, put.file.is_none())
             | flag(CACHEABLE, put.level.uses_memory())
+            | flag(SHORT, record.is_short)
             | put.extension.map_or(0, extension);
         let Put { offset, checksum, expires_at, .. } = *put;
-        Self { version, bits, segment, offset, checksum, expires_at }
+        Self { version: record.version, bits, segment, offset, checksum, expires_at }
     }
 
     pub fn encoded<R>(&self, look: impl FnOnce(&[u8]) -> R) -> R {
@@ -75,7 +77,8 @@ impl Location {
     }
 
     pub fn footprint(&self, id: &str) -> u64 {
-        footprint(id, self.layout(), self.expires_at.is_some(), self.bits & EXTENDED != 0)
+        let [extended, is_short] = [EXTENDED, SHORT].map(|flag| self.bits & flag != 0);
+        footprint(id, self.layout(), self.expires_at.is_some(), extended, is_short)
     }
 
     pub fn extension(&self) -> Option<Extension> {

@@ -19,6 +19,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use futures_lite::future::yield_now;
 use tokio::sync::Notify;
@@ -36,6 +37,7 @@ use super::blob::BlobFile;
 use super::context::Context;
 use super::format::{Namespace, Record, Serial};
 use super::segment::{Phase, Segment};
+use crate::activity::Activity;
 use crate::arena::{PAGE, SortedPairs};
 use crate::expiry::Calendar;
 use crate::stats::DiskUsage;
@@ -48,6 +50,9 @@ const BLOB_BYTES: isize = 350;
 const HEADROOM_FRACTION: u64 = 16;
 /// A scan yields to the shard's other work at the first stripe's end after this many blocks.
 const SCAN_BATCH: usize = 1024;
+/// While gets read the disk, a scan pauses after each such slice of time.
+const SCAN_SLICE: Duration = Duration::from_micros(300);
+const SCAN_PAUSE: Duration = Duration::from_millis(1);
 
 /// The current version of each of one shard's blocks on disk.
 pub(crate) struct BlockIndex {
@@ -71,6 +76,8 @@ pub(crate) struct BlockIndex {
     /// The bytes of garbage since the compactor was last woken. It is woken seldom, because it then
     /// scans all segments.
     unseen_garbage: Cell<u64>,
+    /// The changes that make garbage. Compaction's moves do not count, or it could keep itself busy.
+    pub(super) discards: Activity,
 }
 
 impl BlockIndex {
@@ -91,6 +98,7 @@ impl BlockIndex {
             blocks: 0.into(),
             payload_bytes: 0.into(),
             unseen_garbage: 0.into(),
+            discards: Activity::default(),
         }
     }
 
@@ -186,7 +194,7 @@ impl BlockIndex {
         prefix: &str,
         wanted: impl Fn(&Location) -> bool,
     ) -> Vec<(BlockId, Serial)> {
-        let (mut blocks, seen) = (Vec::new(), Cell::new(0));
+        let (mut blocks, seen, mut resumed) = (Vec::new(), Cell::new(0), self.ctx.clock.now());
         let wanted = |location: &Location| {
             seen.update(|seen| seen + 1);
             wanted(location)
@@ -199,10 +207,23 @@ impl BlockIndex {
             });
             if seen.get() >= SCAN_BATCH {
                 seen.set(0);
-                yield_now().await;
+                self.yield_scan(&mut resumed).await;
             }
         }
         blocks
+    }
+
+    /// Lets the shard's other work run. A scan keeps its core busy, and callers read on their own
+    /// threads, so it also makes way for those.
+    async fn yield_scan(&self, resumed: &mut Duration) {
+        yield_now().await;
+        std::thread::yield_now();
+        if self.ctx.clock.now() - *resumed >= SCAN_SLICE {
+            if self.ctx.dirs.reads.iter().any(Activity::take) {
+                self.ctx.clock.sleep(SCAN_PAUSE).await;
+            }
+            *resumed = self.ctx.clock.now();
+        }
     }
 
     /// This shard's use of each directory.
@@ -263,7 +284,7 @@ impl BlockIndex {
                     self.blocks.update(|blocks| blocks + 1);
                     self.payload_bytes.update(|bytes| bytes + put.size);
                 }
-                let mut new = Location::new(record.version, segment.key, put);
+                let mut new = Location::new(record, segment.key, put);
                 // A block that is only moved keeps its expiry, however the clock has been set since.
                 new.expires_at = put.expires_at.map(|expiry| {
                     let moved = self.locate(name).filter(|old| old.version == record.version);
@@ -285,6 +306,9 @@ impl BlockIndex {
         let (segment, footprint) = (self.ctx.segment(old.segment), old.footprint(record.id));
         segment.live_bytes.update(|bytes| bytes - footprint);
         segment.note_dead(old.version);
+        if new.is_none_or(|new| new.version != old.version) {
+            self.discards.note();
+        }
         if is_users {
             self.blocks.update(|blocks| blocks - 1);
             self.payload_bytes.update(|bytes| bytes - old.layout().size);

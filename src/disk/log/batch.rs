@@ -180,11 +180,12 @@ impl Appender {
         });
 
         let len = record.body_len();
+        let is_aligned = record.put.is_some_and(|put| put.layout().is_aligned());
         let start = if len <= frame.gap.len() && len > 0 {
             frame.gap.start += len;
             frame.gap.start - len
         } else {
-            let start = if len < PAGE { *end } else { end.next_multiple_of(PAGE) };
+            let start = if is_aligned { end.next_multiple_of(PAGE) } else { *end };
             buffer[*end..start].fill(0);
             if start - *end > frame.gap.len() {
                 frame.gap = *end..start;

@@ -9,9 +9,10 @@ use crossbeam_utils::CachePadded;
 
 use super::batch::lone_frame_len;
 use crate::arena::PAGE;
+use crate::limits::shard_share;
 
 /// The most that is promised at once, which bounds the memory of the puts that have claimed it.
-const MAX_PROMISED_BYTES: u64 = 8 << 20;
+const MAX_PROMISED_BYTES: usize = 8 << 20;
 
 /// The callers' side of a grant.
 #[derive(Clone, Default)]
@@ -19,8 +20,8 @@ pub(in crate::disk) struct Allowance(Arc<CachePadded<AtomicU64>>);
 
 /// The log writer's side. The log writer keeps all that is promised free in its open segment, so
 /// appending a put that has claimed some cannot fail.
-#[derive(Default)]
 pub(super) struct Grant {
+    most: u64,
     pub allowance: Allowance,
     /// What is still allowed, and what has been claimed and not yet appended.
     promised: Cell<u64>,
@@ -38,18 +39,23 @@ impl Allowance {
 }
 
 impl Grant {
+    pub fn new(shards: usize) -> Self {
+        let most = shard_share(MAX_PROMISED_BYTES, shards) as u64;
+        Self { most, allowance: Allowance::default(), promised: 0.into() }
+    }
+
     pub fn promised(&self) -> u64 {
         self.promised.get()
     }
 
     /// Whether so much has been used that it is worth renewing. Each renewal takes the callers' cache line.
     pub fn is_low(&self) -> bool {
-        self.promised.get() < MAX_PROMISED_BYTES / 8 * 7
+        self.promised.get() < self.most / 8 * 7
     }
 
     /// Promises up to `free` bytes in all.
     pub fn renew(&self, free: u64) {
-        let more = free.min(MAX_PROMISED_BYTES).saturating_sub(self.promised.get());
+        let more = free.min(self.most).saturating_sub(self.promised.get());
         self.promised.update(|promised| promised + more);
         self.allowance.0.fetch_add(more, AcqRel);
     }

@@ -1,8 +1,8 @@
 //! The log: appending records to segments, and making them durable.
 //!
-//! [`Log`] owns one [`LogWriter`] for each directory, and a cache's journal. A record can be read as soon as it
-//! has been appended. It is durable once [`LogWriter::commit`] has returned, which is the only place where a
-//! record is synced.
+//! [`Log`] owns two [`LogWriter`]s for each directory, for changes and for compaction's survivors, and a cache's
+//! journal. A record can be read as soon as it has been appended. It is durable once [`LogWriter::commit`] has
+//! returned, which is the only place where a record is synced.
 //!
 //! The writer and compaction append, and the reader looks here for bytes that are not in the file yet.
 
@@ -20,7 +20,7 @@ use tokio::sync::Notify;
 
 use self::grant::Allowance;
 use self::journal::Journal;
-use self::writer::LogWriter;
+use self::writer::{Contents, LogWriter};
 use super::context::Context;
 use super::format::{Namespace, Record};
 use super::placement::Slot;
@@ -35,8 +35,9 @@ const QUIET_PERIOD: Duration = Duration::from_secs(5);
 
 pub(crate) struct Log {
     ctx: Rc<Context>,
-    /// One per directory. Each takes no space until it is written to.
-    pub(super) log_writers: Vec<LogWriter>,
+    /// Both have one per directory. Each takes no space until it is written to.
+    pub(super) changes: Vec<LogWriter>,
+    pub(super) survivors: Vec<LogWriter>,
     pub(super) journal: Journal,
     /// There is something to sync at the next interval.
     pub(super) changed: Notify,
@@ -46,11 +47,22 @@ pub(crate) struct Log {
 
 impl Log {
     pub(super) fn new(ctx: &Rc<Context>) -> Self {
-        let dirs = 0..ctx.dirs.roots.len();
-        let log_writers = dirs.map(|dir| LogWriter::new(ctx.clone(), dir)).collect();
+        let [changes, survivors] = [Contents::Changes, Contents::Survivors].map(|contents| {
+            Vec::from_iter(
+                (0..ctx.dirs.roots.len()).map(|dir| LogWriter::new(ctx.clone(), dir, contents)),
+            )
+        });
         let (journal, (changed, has_failed_change)) =
             (Journal::new(ctx.clone()), Default::default());
-        Self { ctx: ctx.clone(), log_writers, journal, changed, has_failed_change }
+        Self { ctx: ctx.clone(), changes, survivors, journal, changed, has_failed_change }
+    }
+
+    pub(super) fn writers(&self) -> impl Iterator<Item = &LogWriter> {
+        self.changes.iter().chain(&self.survivors)
+    }
+
+    pub(super) fn writers_in(&self, dir: usize) -> impl Iterator<Item = &LogWriter> {
+        [&self.changes[dir], &self.survivors[dir]].into_iter()
     }
 
     /// Waits until all changes so far are on the device, durably if the store is persistent.
@@ -63,7 +75,7 @@ impl Log {
     /// Commits in every directory, and releases the journal's entries without retiring the journal.
     pub(super) async fn commit(&self) -> Result<()> {
         let invalidations = self.journal.added();
-        let outcomes = join_all(self.log_writers.iter().map(LogWriter::commit)).await;
+        let outcomes = join_all(self.writers().map(LogWriter::commit)).await;
         if outcomes.iter().all(Result::is_ok) {
             self.journal.release(invalidations);
         }
@@ -85,23 +97,27 @@ impl Log {
         if !self.ctx.is_persistent() {
             return Ok(());
         }
-        let outcomes = join_all(self.log_writers.iter().map(LogWriter::commit)).await;
+        let outcomes = join_all(self.writers().map(LogWriter::commit)).await;
         let is_healthy = |(dir, _): &(usize, _)| self.ctx.dirs.failure(*dir).is_none();
-        outcomes.into_iter().enumerate().filter(is_healthy).try_for_each(|(_, outcome)| outcome)
+        (0..self.changes.len())
+            .cycle()
+            .zip(outcomes)
+            .filter(is_healthy)
+            .try_for_each(|(_, outcome)| outcome)
     }
 
     pub(super) async fn commit_change(&self, dir: usize) -> Result<()> {
         // Boxed, since every put's future would otherwise have its size.
-        let outcome = Box::pin(self.log_writers[dir].commit()).await;
+        let outcome = Box::pin(self.changes[dir].commit()).await;
         outcome.inspect_err(|_| {
             self.has_failed_change.set(true);
-            self.log_writers.iter().for_each(|log_writer| log_writer.grant.revoke());
+            self.changes.iter().for_each(|log_writer| log_writer.grant.revoke());
         })
     }
 
     /// One for each directory.
     pub(super) fn allowances(&self) -> Vec<Allowance> {
-        self.log_writers.iter().map(|log_writer| log_writer.grant.allowance.clone()).collect()
+        self.changes.iter().map(|log_writer| log_writer.grant.allowance.clone()).collect()
     }
 
     /// A put that failed is in no index, and may be on disk all the same.
@@ -109,16 +125,26 @@ impl Log {
         self.has_failed_change.get() || self.ctx.has_failed_dir()
     }
 
-    /// Returns a log writer that has capacity for `record`. The caller must push it before any
-    /// await.
-    pub(super) async fn writer_with_capacity(
+    /// Returns a log writer that has capacity for a record that reclaiming writes. The caller must
+    /// push it before any await. On a full disk all records share one log, which needs the least space.
+    pub(super) async fn writer_for_reclaim(
         &self,
         record: &Record<'_>,
         priority: Priority,
     ) -> Result<&LogWriter> {
+        let logs = if priority == Priority::Normal { &self.survivors } else { &self.changes };
+        self.writer_with_capacity(logs, record, priority).await
+    }
+
+    async fn writer_with_capacity<'a>(
+        &self,
+        logs: &'a [LogWriter],
+        record: &Record<'_>,
+        priority: Priority,
+    ) -> Result<&'a LogWriter> {
         let slot = self.ctx.settings.placement.slot(record.id);
         let in_dir = async |slot: Slot| {
-            let log_writer = &self.log_writers[slot.dir];
+            let log_writer = &logs[slot.dir];
             log_writer.make_capacity(record, priority).await.map(|()| log_writer)
         };
         self.ctx.dirs.with_failover(slot, in_dir).await
@@ -133,10 +159,10 @@ impl Log {
             // stream's blocks can be removed.
             _ => (Priority::Removal, Priority::Compaction(0)),
         };
-        let attempt = async || self.writer_with_capacity(record, priority).await;
+        let attempt = async || self.writer_with_capacity(&self.changes, record, priority).await;
         match self.ctx.with_reclaim(attempt).await {
             Err(error) if error.kind() == ErrorKind::DiskFull => {
-                self.writer_with_capacity(record, last_resort).await
+                self.writer_with_capacity(&self.changes, record, last_resort).await
             }
             outcome => outcome,
         }

@@ -1,14 +1,16 @@
-//! One shard's log in one directory: write-behind, group commit, and starting and sealing segments.
+//! One of a shard's logs in one directory: write-behind, group commit, and starting and sealing segments.
 
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, Waker, ready};
 
 use futures_lite::future::yield_now;
 use futures_util::FutureExt;
+use futures_util::future::join;
 use tokio::sync::{Mutex, MutexGuard, Notify};
 
 use super::batch::{Appender, Lack, Pages, page_at, segment_len_for};
@@ -19,27 +21,41 @@ use crate::disk::dirs::inventory::Marker;
 use crate::disk::format::{MarkerState, Record, SegmentName, Serial};
 use crate::disk::segment::{Phase, Segment, SegmentFile};
 use crate::disk::settings::Durability;
-use crate::disk::space::Priority;
+use crate::disk::space::{FIRST_SEGMENT_BYTES, Priority};
 use crate::io::{File, OpenMode, Written};
-
+use crate::limits::shard_share;
 use crate::{Error, Result};
 
 /// A shard's log writers share one pool of buffers, so only a shard with one directory gets the
 /// larger sizes.
-const ALONE: Pacing = Pacing { batch_bytes: 2080 << 10, write_behind_bytes: 8 << 20 };
-const ONE_OF_SEVERAL: Pacing = Pacing { batch_bytes: 1040 << 10, write_behind_bytes: 6 << 20 };
-/// Segments start this small, so that a small store takes little space, and grow quickly, because
-/// appends wait for each new one.
-const FIRST_SEGMENT_BYTES: u64 = 1 << 20;
+const ALONE: Buffering = Buffering { batch_bytes: 2080 << 10, write_behind_bytes: 8 << 20 };
+const ONE_OF_SEVERAL: Buffering =
+    Buffering { batch_bytes: 1040 << 10, write_behind_bytes: 6 << 20 };
+/// Compaction keeps little in the device's queue, where reads would wait behind it.
+const SURVIVORS: Buffering = Buffering { batch_bytes: 1040 << 10, write_behind_bytes: 2 << 20 };
+/// A smaller batch would lose too much to its header pages.
+const MIN_BATCH_BYTES: usize = 264 << 10;
+/// Segments grow quickly, because appends wait for each new one.
 const SEGMENT_GROWTH: u64 = 8;
 /// Appends wait while this many segments are being sealed, each with a descriptor.
 const MAX_SEALING: usize = 2;
-/// A seal gives the puts that have claimed space this many ticks to be appended.
+/// So many syncs at once share the filesystem's work on extents, which zeroing ahead would save.
+const MAX_SYNCS_FOR_ZEROING: usize = 4;
+/// Before a segment is retired, the puts that have claimed space get this many ticks to be appended.
 const DRAIN_TICKS: usize = 16;
+
+/// What a log takes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Contents {
+    Changes,
+    /// The records that compaction moves. They are likely to stay, so they are kept apart from new
+    /// ones, which would soon make their segments worth compacting again.
+    Survivors,
+}
 
 /// How a log writer buffers its writes.
 #[derive(Clone, Copy)]
-struct Pacing {
+struct Buffering {
     /// One write to the device. It has room for whole blocks of 1 MiB, with their headers.
     batch_bytes: usize,
     /// Appends wait while this much is on its way to the device.
@@ -49,7 +65,8 @@ struct Pacing {
 pub(in crate::disk) struct LogWriter {
     ctx: Rc<Context>,
     dir: usize,
-    pacing: Pacing,
+    contents: Contents,
+    buffering: Buffering,
     state: RefCell<State>,
     pub(super) grant: Grant,
     /// Held by the append that is getting a new batch or segment.
@@ -64,7 +81,7 @@ pub(in crate::disk) struct LogWriter {
 #[derive(Default)]
 struct State {
     appender: Option<Appender>,
-    /// The open segment's serial and its marker file.
+    /// The open segment's serial and its marker file, in a store that commits every change.
     open_marker: Option<(Serial, File)>,
     /// The priority with which the open segment took space from the reserve, until the reserve is
     /// refilled.
@@ -105,11 +122,49 @@ struct Tail {
 }
 
 impl LogWriter {
-    pub fn new(ctx: Rc<Context>, dir: usize) -> Self {
-        let is_alone = ctx.settings.placement.has_one_dir_per_shard();
-        let pacing = if is_alone { ALONE } else { ONE_OF_SEVERAL };
-        let (state, grant, append_lock, sync_lock, progress, seal_wanted) = Default::default();
-        Self { ctx, dir, pacing, state, grant, append_lock, sync_lock, progress, seal_wanted }
+    pub(super) fn new(ctx: Rc<Context>, dir: usize, contents: Contents) -> Self {
+        let placement = ctx.settings.placement;
+        let full = match contents {
+            Contents::Changes if placement.has_one_dir_per_shard() => ALONE,
+            Contents::Changes => ONE_OF_SEVERAL,
+            Contents::Survivors => SURVIVORS,
+        };
+        let share = |bytes| shard_share(bytes, placement.shards).next_multiple_of(PAGE);
+        let buffering = Buffering {
+            batch_bytes: share(full.batch_bytes).max(MIN_BATCH_BYTES),
+            write_behind_bytes: share(full.write_behind_bytes).max(MIN_BATCH_BYTES + 1),
+        };
+        let grant = Grant::new(placement.shards);
+        let (state, append_lock, sync_lock, progress, seal_wanted) = Default::default();
+        Self {
+            ctx,
+            dir,
+            contents,
+            buffering,
+            state,
+            grant,
+            append_lock,
+            sync_lock,
+            progress,
+            seal_wanted,
+        }
+    }
+
+    /// Whether it has yet to seal `segment`.
+    pub fn is_writing(&self, segment: &Segment) -> bool {
+        let State { appender, sealing, unsealed, .. } = &*self.state.borrow();
+        let retired = sealing.iter().chain(unsealed.iter().map(|(tail, _)| tail));
+        let open = appender.iter().map(|open| &open.segment);
+        retired.map(|tail| &tail.segment).chain(open).any(|it| it.key == segment.key)
+    }
+
+    pub fn writes_started(&self) -> u64 {
+        self.state.borrow().started
+    }
+
+    /// Whether it may be about to add a segment.
+    pub fn is_busy(&self) -> bool {
+        self.append_lock.try_lock().is_err()
     }
 
     /// Whether `record` can be pushed at once, whatever its priority.
@@ -126,7 +181,7 @@ impl LogWriter {
 
     /// Waits until `record` can be [pushed](Self::push), which must then happen without an await.
     pub async fn make_capacity(&self, record: &Record<'_>, priority: Priority) -> Result<()> {
-        let mut lock = None;
+        let (mut lock, mut ticks) = (None, 0..DRAIN_TICKS);
         loop {
             self.ctx.dirs.check_writable(self.dir)?;
             if !self.state.borrow().failed_writes.is_empty() {
@@ -156,7 +211,13 @@ impl LogWriter {
                 }
                 Lack::Nothing if !must_repay => return Ok(()),
                 _ if lock.is_none() => lock = Some(self.lock_appends().await),
-                _ if held_bytes >= self.pacing.write_behind_bytes => self.progress.notified().await,
+                _ if held_bytes >= self.buffering.write_behind_bytes => {
+                    self.progress.notified().await
+                }
+                // Claims are for the worst case, so the segment often has room once they are appended.
+                Lack::Segment if self.grant.promised() > 0 && ticks.next().is_some() => {
+                    yield_now().await
+                }
                 Lack::Segment if sealing >= MAX_SEALING => self.progress.notified().await,
                 Lack::Segment => {
                     Box::pin(self.start_segment(segment_len_for(record.body_len()), priority))
@@ -175,8 +236,8 @@ impl LogWriter {
         if self.grant.is_low()
             && state.borrowed.is_none()
             && state.failed_writes.is_empty()
-            && state.held_bytes < self.pacing.write_behind_bytes
-            && self.append_lock.try_lock().is_ok()
+            && state.held_bytes < self.buffering.write_behind_bytes
+            && !self.is_busy()
             && let Some(appender) = &state.appender
         {
             self.grant.renew(appender.free_bytes());
@@ -216,6 +277,7 @@ impl LogWriter {
         fill: impl FnOnce(&mut [u8], &mut Record<'_>),
     ) -> Rc<Segment> {
         let mut state = self.state.borrow_mut();
+        record.is_short = record.can_be_short() && !self.ctx.dirs.needs_upgrade();
         state.appender().push(record, fill);
         let segment = state.appender().segment.clone();
         segment.written_bytes.update(|bytes| bytes + record.footprint());
@@ -270,6 +332,7 @@ impl LogWriter {
             self.progress.notified().await;
         }
         self.retry_failed_writes().await?;
+        self.enter_new_segments().await?;
         let (completed, tails) = {
             let mut state = self.state.borrow_mut();
             (state.completed, std::mem::take(&mut state.unsynced))
@@ -287,9 +350,27 @@ impl LogWriter {
         Ok(())
     }
 
+    /// Makes the markers of the segments that are about to be synced. Doing that here keeps appends
+    /// from waiting for it.
+    async fn enter_new_segments(&self) -> Result<()> {
+        let is_new = |tail: &&Tail| !tail.segment.has_marker.get();
+        let next = || self.state.borrow().unsynced.iter().find(is_new).map(|it| it.segment.clone());
+        while let Some(segment) = next() {
+            self.ctx.dirs.check_in_place(self.dir)?;
+            // If this fails and the directory does not, the next open writes the marker.
+            let _ = self.record_marker(&segment.file, MarkerState::Open).await;
+            segment.has_marker.set(true);
+            self.retry_failed_writes().await?;
+        }
+        Ok(())
+    }
+
     /// Any failure fails the directory, because the kernel may have dropped acknowledged records.
     async fn sync(&self, file: &File) -> Result<()> {
+        let syncing = &self.ctx.dirs.syncing[self.dir];
+        syncing.fetch_add(1, Relaxed);
         let outcome = self.ctx.must_sync(self.dir, self.ctx.io.sync(file)).await;
+        syncing.fetch_sub(1, Relaxed);
         outcome.map_err(|error| self.ctx.dirs.fail(self.dir, error))
     }
 
@@ -323,14 +404,23 @@ impl LogWriter {
     }
 
     /// Writes into the segment's marker where the last commit began. Recovery takes damage to that
-    /// commit for a torn write, and anything missing before it for lost records.
+    /// commit for a torn write, and anything missing before it for lost records. It works without
+    /// this count, so errors are ignored.
     async fn note_durable(&self, segment: &Segment) {
-        let entry = self.state.borrow().open_marker.clone();
-        if let Some((_, entry)) = entry.filter(|(serial, _)| *serial == segment.file.serial) {
-            let seed = self.ctx.dirs.seed(segment.file.serial);
-            // Recovery works without this count, so an error is ignored.
-            let _ =
-                Marker::note_durable(&self.ctx.io, &entry, segment.durable_pages.get(), seed).await;
+        let (io, serial) = (&self.ctx.io, segment.file.serial);
+        if self.state.borrow().appender.as_ref().is_none_or(|it| it.segment.key != segment.key) {
+            return;
+        }
+        let kept = self.state.borrow_mut().open_marker.take().filter(|(of, _)| *of == serial);
+        let entry = match kept {
+            Some((_, entry)) => Ok(entry),
+            None => segment.file.marker.open(io).await,
+        };
+        let Ok(entry) = entry else { return };
+        let seed = self.ctx.dirs.seed(serial);
+        let _ = Marker::note_durable(io, &entry, segment.durable_pages.get(), seed).await;
+        if self.ctx.settings.durability == Durability::Always {
+            self.state.borrow_mut().open_marker = Some((serial, entry));
         }
     }
 
@@ -359,8 +449,8 @@ impl LogWriter {
         self.seal_wanted.notify_one();
     }
 
-    /// Whether sealing the open segment would help a full store: it holds much garbage, or it has
-    /// space that compaction borrowed from the reserve.
+    /// Whether sealing the open segment would free space: it is wasteful, or it has space that
+    /// compaction borrowed from the reserve.
     pub fn is_holding_back(&self, is_wasteful: impl Fn(&Segment) -> bool) -> bool {
         let state = self.state.borrow();
         let is_owed = matches!(state.borrowed, Some(Priority::Compaction(1..)))
@@ -482,9 +572,11 @@ impl LogWriter {
     /// changes the file's extents, and each sync would otherwise have to write those too.
     fn zero_ahead(&self, batch_len: u64) {
         let pays = self.ctx.settings.durability == Durability::Always
+            && self.contents == Contents::Changes
+            && self.ctx.dirs.syncing[self.dir].load(Relaxed) < MAX_SYNCS_FOR_ZEROING
             && self.ctx.dirs.roots[self.dir].overwrites_in_place;
         // No batch is open, so any other write would first need this lock.
-        if !pays || self.append_lock.try_lock().is_err() {
+        if !pays || self.is_busy() {
             return;
         }
         let zeros = self.state.borrow_mut().appender().zero_ahead(batch_len, &self.ctx.buffers);
@@ -542,7 +634,6 @@ impl LogWriter {
         let serial = ctx.next_serial();
         let (slots, shards) = (placement.slots(), placement.shards);
         let name = SegmentName { serial, slots, shard: ctx.shard, shards };
-        let folder = ctx.dirs.segments_folder(self.dir);
         let new = Arc::new(SegmentFile::new(name, self.dir, &ctx.dirs, placement));
 
         let mode = OpenMode { create: true, ..ctx.dirs.mode(self.dir) };
@@ -552,13 +643,17 @@ impl LogWriter {
         // The puts that have claimed space in the old segment may be appended to the new one.
         let least = least
             + Some(self.grant.promised()).filter(|&it| it > 0).map_or(0, |it| it + 2 * PAGE as u64);
-        let usual = FIRST_SEGMENT_BYTES.max(SEGMENT_GROWTH * last).min(ctx.settings.segment_size);
+        let most = ctx.settings.segment_size.min(ctx.dirs.space.segment_limit());
+        let usual = FIRST_SEGMENT_BYTES.max(SEGMENT_GROWTH * last).min(most);
         let prepare = async {
             let (allocator, lens) = (&ctx.allocator, least..=usual);
             let borrowed =
                 allocator.allocate_segment(self.dir, &new.allotment, &file, lens, priority).await?;
-            ctx.must_sync(self.dir, ctx.io.sync(&file)).await?;
-            ctx.must_sync(self.dir, ctx.io.sync_dir(&folder)).await?;
+            let folder = ctx.dirs.segments_folder(self.dir);
+            let length = ctx.must_sync(self.dir, ctx.io.sync(&file));
+            let (length, name) =
+                join(length, ctx.must_sync(self.dir, ctx.io.sync_dir(&folder))).await;
+            length.and(name)?;
             self.retire_segment().map(|()| borrowed)
         };
         match prepare.await {
@@ -566,14 +661,9 @@ impl LogWriter {
                 let segment = ctx.add_segment(new.clone(), Phase::Open, new.allotment.bytes());
                 ctx.dirs.space.count_segments(self.dir, 1);
                 self.state.borrow_mut().borrowed = borrowed.then_some(priority);
-                let (seed, batch_bytes) = (ctx.dirs.seed(serial), self.pacing.batch_bytes);
+                let (seed, batch_bytes) = (ctx.dirs.seed(serial), self.buffering.batch_bytes);
                 self.state.borrow_mut().appender =
                     Some(Appender::new(segment, file, seed, batch_bytes));
-                self.record_marker(&new, MarkerState::Open).await?;
-                if ctx.is_persistent() {
-                    let entry = new.marker.open(&ctx.io).await.ok();
-                    self.state.borrow_mut().open_marker = entry.map(|entry| (serial, entry));
-                }
                 Ok(())
             }
             Err(error) => ctx.io.remove(&new.path).await.and(Err(error)),

@@ -9,14 +9,17 @@ use std::cell::Cell;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::arena::PAGE;
+use crate::limits::shard_share;
 
-/// A quarter of the backlog may be on its way from the device, within these bounds.
+/// A quarter of the backlog may be on its way from the device, and at least a quarter of the most.
 const BACKLOG_FRACTION: usize = 4;
-const LEAST_PAGES: usize = (4 << 20) / PAGE;
+const LEAST_FRACTION: usize = 4;
 const MOST_PAGES: usize = (16 << 20) / PAGE;
 
 pub(in crate::disk) struct ReadLimiter {
     permits: Semaphore,
+    /// This shard's share of [`MOST_PAGES`].
+    most: usize,
     /// The pages of the reads that wait or are under way.
     backlog: Cell<usize>,
 }
@@ -29,18 +32,20 @@ pub(in crate::disk) struct Place<'a> {
 }
 
 impl ReadLimiter {
-    pub fn new() -> Self {
-        Self { permits: Semaphore::new(MOST_PAGES), backlog: 0.into() }
+    pub fn new(shards: usize) -> Self {
+        let most = shard_share(MOST_PAGES, shards);
+        Self { permits: Semaphore::new(most), most, backlog: 0.into() }
     }
 
     /// Waits until a read of this many pages may start. Reads start in the order that they arrived.
     pub async fn enter(&self, pages: usize) -> Place<'_> {
         self.backlog.update(|backlog| backlog + pages);
         let mut place = Place { room: self, pages, _permit: None };
-        let limit = (self.backlog.get() / BACKLOG_FRACTION).clamp(LEAST_PAGES, MOST_PAGES);
+        let most = self.most;
+        let limit = (self.backlog.get() / BACKLOG_FRACTION).clamp(most / LEAST_FRACTION, most);
         // The semaphore's size is fixed, so a lower limit is enforced by taking more permits per
         // page. Where it can, a read takes at most half, so that two overlap.
-        let price = (pages * MOST_PAGES / limit).min(MOST_PAGES / 2).max(pages).min(MOST_PAGES);
+        let price = (pages * most / limit).min(most / 2).max(pages).min(most);
         place._permit = self.permits.acquire_many(price as u32).await.ok();
         place
     }
@@ -63,7 +68,7 @@ mod tests {
 
     /// How many reads are under way once `callers` have each kept reading for a while.
     fn steady_depth(callers: usize, mebibytes: usize) -> usize {
-        let (room, cx) = (ReadLimiter::new(), &mut Context::from_waker(Waker::noop()));
+        let (room, cx) = (ReadLimiter::new(1), &mut Context::from_waker(Waker::noop()));
         let (mut waiting, mut reading) = (VecDeque::new(), VecDeque::new());
         for _ in 0..4 * callers {
             reading.pop_front();

@@ -77,7 +77,7 @@ impl Found {
 
 impl Reader {
     pub(super) fn new(ctx: Rc<Context>, index: Rc<BlockIndex>, log: Rc<Log>) -> Self {
-        Self { ctx, index, log, limiter: ReadLimiter::new() }
+        Self { limiter: ReadLimiter::new(ctx.settings.placement.shards), ctx, index, log }
     }
 
     /// Finds a block for a reader, unless it has expired.
@@ -137,6 +137,7 @@ impl Reader {
     #[inline]
     pub fn time_read(&self, found: &Found, duration: Duration) {
         let dir = found.blob.as_ref().map_or(found.hold.segment.file.dir, |blob| blob.dir);
+        self.ctx.dirs.reads[dir].note();
         self.ctx.reads.borrow_mut()[dir].record(duration);
     }
 
@@ -161,7 +162,8 @@ impl Reader {
             return copy(&[]);
         }
         if segment.phase.get() == Phase::Open
-            && let Some(window) = self.log.log_writers[dir].peek(segment, range.start, len, copy)
+            && let Some(window) =
+                self.log.writers_in(dir).find_map(|it| it.peek(segment, range.start, len, copy))
         {
             return window;
         }

@@ -141,6 +141,7 @@ impl Source for CallerSource<'_> {
         let file = file.ok_or_else(declined)?;
         let (offset, buffer) = Window::prepare(buffers, dirs.roots[*dir].direct_io, &range)?;
         let filled = self.io.read(file, offset, buffer).await.ok_or_else(declined)?;
+        dirs.reads[*dir].note();
         self.read_bytes.fetch_add(filled.1 as u64, Relaxed);
         Window::filled(filled, range, self.path())
     }

@@ -1,4 +1,4 @@
-//! Compaction: choosing a segment, moving its live records out, and deleting it.
+//! Compaction: moving a segment's live records out, and deleting it.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -8,23 +8,20 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use tokio::sync::{Mutex, Notify};
 
+use super::victims::{Candidates, Goal, MIN_GAIN_BYTES, OldestDead};
 use crate::arena::PAGE;
 use crate::disk::context::Context;
-use crate::disk::format::{Record, Serial};
+use crate::disk::format::Record;
 use crate::disk::index::BlockIndex;
 use crate::disk::log::Log;
 use crate::disk::read::Reader;
 use crate::disk::segment::{Phase, Segment, SegmentFile};
 use crate::disk::space::Priority;
 use crate::disk::write::Writer;
-
 use crate::{Error, ErrorKind, Result};
 
-pub(in crate::disk) const MIN_GAIN_BYTES: u64 = 4 * PAGE as u64;
 /// Live records this close together are read in one go.
 const WINDOW_BYTES: u64 = 1 << 20;
-/// A tiny segment counts as this large, so that many of them get merged.
-const MIN_WEIGHT_BYTES: u64 = 256 << 10;
 
 /// The parts of the disk store that reclaiming works on.
 pub(super) type Parts = (Rc<Context>, Rc<BlockIndex>, Rc<Log>, Rc<Reader>, Rc<Writer>);
@@ -44,68 +41,14 @@ pub(in crate::disk) struct Compactor {
     merged_in_vain: Cell<usize>,
 }
 
-/// The segment most worth compacting.
-pub(in crate::disk) struct Due {
-    victim: Rc<Segment>,
-    /// There is so much garbage that writers must wait.
-    is_urgent: bool,
-    /// It frees enough to justify using the reserve. Merging tiny segments on the reserve could go
-    /// on for ever, since refilling the reserve seals another.
-    is_gainful: bool,
-}
-
-/// The two lowest of the segments' oldest dead versions, each with its segment. Whichever segment is left
-/// out, one of them is the oldest dead version in the rest.
-pub(in crate::disk) struct OldestDead([Option<(Serial, u32)>; 2]);
-
-impl OldestDead {
-    pub fn of(ctx: &Context) -> Self {
-        let mut oldest = [None; 2];
-        for (_, segment) in ctx.segments.borrow().iter() {
-            let mut candidate = segment.oldest_dead.get().map(|version| (version, segment.key));
-            for place in &mut oldest {
-                if candidate.is_some() && (place.is_none() || candidate < *place) {
-                    std::mem::swap(place, &mut candidate);
-                }
-            }
-        }
-        Self(oldest)
-    }
-
-    /// The footprint of the records that compacting `segment` would have to move.
-    pub fn kept(&self, segment: &Segment) -> u64 {
-        match self.needs(segment, segment.newest_tombstone.get()) {
-            true => segment.live_bytes.get() + segment.tombstone_bytes.get(),
-            false => segment.live_bytes.get(),
-        }
-    }
-
-    pub fn is_in(&self, segment: &Segment) -> bool {
-        self.0[0].is_some_and(|(_, key)| key == segment.key)
-    }
-
-    /// Whether a tombstone in `segment` may be all that hides a put in another.
-    fn needs(&self, segment: &Segment, tombstone: Serial) -> bool {
-        self.0.iter().flatten().any(|&(dead, key)| key != segment.key && dead <= tombstone)
-    }
-}
-
 impl Compactor {
     pub fn new((ctx, index, log, reader, writer): Parts) -> Self {
         let (lock, stalled, merged_in_vain) = Default::default();
         Self { ctx, index, log, reader, writer, lock, stalled, merged_in_vain }
     }
 
-    /// Compacts the segments that are due now. `true` if there were any.
-    pub async fn compact_due(&self) -> Result<bool> {
-        let outcome = self.compact_in_turn().await;
-        // Writers must not wait for a pass that has ended, however it did.
-        self.writer.throttle.set_behind(false);
-        outcome
-    }
-
-    async fn compact_in_turn(&self) -> Result<bool> {
-        let mut any = false;
+    /// Compacts towards `goal`. `true` if there was anything to do.
+    pub(super) async fn compact(&self, goal: Goal) -> Result<bool> {
         let is_undeleted = |it: &Segment| {
             it.phase.get() == Phase::Undeleted && self.ctx.may_free(it.file.dir, it.file.serial)
         };
@@ -115,12 +58,30 @@ impl Compactor {
                 self.delete(&segment).await?;
             }
         }
-        let most = self.ctx.segments.borrow().len();
+        let outcome = self.compact_in_turn(goal).await;
+        // Writers must not wait for a pass that has ended, however it did.
+        self.writer.pacer.release();
+        outcome
+    }
+
+    async fn compact_in_turn(&self, goal: Goal) -> Result<bool> {
+        let (most, pacer) = (self.ctx.segments.borrow().len(), &self.writer.pacer);
+        let (mut allowance, mut any) = (goal.allowance(&self.ctx), false);
         for _ in 0..2 * most {
             let _guard = self.lock.lock().await;
-            let Some(Due { victim, is_urgent, is_gainful }) = self.assess() else { break };
-            self.writer.throttle.set_behind(is_urgent);
-            let outcome = match is_gainful {
+            let candidates = Candidates::of(&self.ctx);
+            let Some(victim) = candidates.next(goal) else { break };
+            let (kept, gain) = (candidates.kept(&victim), candidates.gain(&victim));
+            if kept > allowance || self.ctx.stopping.get() {
+                break;
+            }
+            allowance -= kept;
+            pacer.begin_segment(candidates.garbage_need());
+            drop(candidates);
+            // Merging tiny segments on the reserve could go on for ever, since refilling the reserve
+            // seals another.
+            let may_use_reserve = gain >= MIN_GAIN_BYTES || victim.file.draining.load(SeqCst);
+            let outcome = match may_use_reserve && goal != Goal::Tidy {
                 true => self.compact_segment(&victim).await,
                 false => match self.compact_with_priority(&victim, Priority::Normal).await {
                     Err(error) if error.kind() == ErrorKind::DiskFull => break,
@@ -128,69 +89,46 @@ impl Compactor {
                 },
             };
             self.skip_if_unreadable(&victim, outcome)?;
+            pacer.end_segment(gain);
+            self.shrink_reserve(victim.file.dir).await?;
             any = true;
         }
         Ok(any)
     }
 
-    pub fn assess(&self) -> Option<Due> {
-        let segment_size = self.ctx.settings.segment_size;
-        self.ctx.forget_deleted_segments();
-        let oldest = OldestDead::of(&self.ctx);
-        let segments = self.ctx.segments.borrow();
-        let sealed = || segments.iter().map(|(_, it)| it).filter(|it| self.ctx.may_compact(it));
-        let weight =
-            |segment: &Segment| segment.len.get().max(MIN_WEIGHT_BYTES.min(segment_size / 4));
-        let kept = |segment: &Segment| oldest.kept(segment);
-        let total: u64 = sealed().map(|segment| weight(segment)).sum();
-        let live: u64 = sealed().map(|segment| segment.live_bytes.get()).sum();
-
-        let most_wasteful = || {
-            let permille_kept = |segment: &&Rc<Segment>| kept(segment) * 1000 / weight(segment);
-            sealed().min_by_key(permille_kept).filter(|best| permille_kept(best) < 500).or_else(
-                || {
-                    // The waste is tombstones, which can be dropped only after the puts that they
-                    // hide, so those are compacted first.
-                    sealed().find(|segment| oldest.is_in(segment))
-                },
-            )
-        };
-        let victim = sealed()
-            .find(|segment| kept(segment) == 0 || segment.file.draining.load(Ordering::Relaxed))
-            .or_else(|| (total > 2 * live + segment_size).then(most_wasteful)?)
-            .filter(|_| !self.ctx.stopping.get())?;
-        Some(Due {
-            victim: victim.clone(),
-            is_urgent: total > 3 * live + 4 * segment_size,
-            is_gainful: victim.gain(kept(victim)) >= MIN_GAIN_BYTES
-                || victim.file.draining.load(Ordering::Relaxed),
-        })
+    /// Merges the small segments of `dir`, if there are enough of them and the space is free.
+    pub async fn merge_small_segments(&self, dir: usize, mut allowance: u64) -> Result<()> {
+        let _guard = self.lock.lock().await;
+        for victim in Candidates::of(&self.ctx).small_segments(dir) {
+            let Some(rest) = allowance.checked_sub(victim.len.get()) else { break };
+            allowance = rest;
+            match self.compact_with_priority(&victim, Priority::Normal).await {
+                Err(error) if error.kind() == ErrorKind::DiskFull => break,
+                outcome => self.skip_if_unreadable(&victim, outcome)?,
+            }
+        }
+        Ok(())
     }
 
-    /// The segment that frees the most for its size, if that is this `fraction` of it.
-    pub fn most_gainful(&self, fraction: u64) -> Option<Rc<Segment>> {
-        self.ctx.forget_deleted_segments();
-        let (oldest, segments) = (OldestDead::of(&self.ctx), self.ctx.segments.borrow());
-        let segments = || segments.iter().map(|(_, segment)| segment);
-        // Removing tiny blocks all over the store adds tombstones long before any segment is that empty.
-        let is_desperate = self.ctx.dirs.space.are_removals_at_risk();
-        let permille_gained = |segment: &Segment| {
-            let (len, gain) = (segment.len.get(), segment.gain(oldest.kept(segment)));
-            if segment.file.draining.load(SeqCst) {
-                return Some(u64::MAX);
-            }
-            let is_worth_it = gain >= MIN_GAIN_BYTES.max(len / fraction)
-                || (is_desperate && segment.dead_bytes() >= MIN_GAIN_BYTES);
-            is_worth_it.then(|| gain * 1000 / len)
+    /// Lets the reserve of `dir` follow the largest segment down.
+    pub async fn shrink_reserve(&self, dir: usize) -> Result<()> {
+        // A segment that is being started is not in the table yet.
+        if self.log.writers_in(dir).any(|it| it.is_busy())
+            || self.ctx.dirs.check_in_place(dir).is_err()
+        {
+            return Ok(());
+        }
+        let largest = {
+            let segments = self.ctx.segments.borrow();
+            let files = segments.iter().map(|(_, it)| &it.file).filter(|file| file.dir == dir);
+            files.map(|file| file.allotment.bytes()).max().unwrap_or(0)
         };
-        let candidates = segments().filter(|segment| self.ctx.may_compact(segment));
-        let gains = candidates.filter_map(|segment| Some((permille_gained(segment)?, segment)));
-        gains.max_by_key(|(gain, _)| *gain).map(|(_, segment)| segment.clone())
+        self.ctx.allocator.shrink_reserve(dir, largest).await
     }
 
     /// Compaction on the reserve leaves segments no larger than its victims, and each has a fixed cost.
-    /// This moves the smallest of one directory into one.
-    pub async fn merge_small_segments(&self) -> Result<()> {
+    /// This moves the smallest of one directory into one, on the reserve if need be.
+    pub async fn merge_for_space(&self) -> Result<()> {
         let mut segments = self.ctx.all_segments();
         let count = segments.len();
         if count <= self.merged_in_vain.get() {
@@ -209,7 +147,7 @@ impl Compactor {
             }
             (group.len() > 1).then_some((group, room))
         };
-        let Some((group, room)) = (0..self.log.log_writers.len()).find_map(group_in) else {
+        let Some((group, room)) = (0..self.log.changes.len()).find_map(group_in) else {
             return Ok(());
         };
         let merge = async {
@@ -335,10 +273,12 @@ impl Compactor {
                 let damaged = std::iter::once((record.id, record.version));
                 return self.writer.write_tombstones(damaged, priority, |_| ()).await;
             };
-            let log_writer = self.log.writer_with_capacity(&record, priority).await?;
+            let log_writer = self.log.writer_for_reclaim(&record, priority).await?;
             if matters(&record) {
                 let home = log_writer.push(&mut record, |body, _| body.copy_from_slice(bytes));
                 home.moved_bytes.update(|bytes| bytes + record.footprint());
+                // A cache must not sweep the block again before it has had a chance to be read.
+                home.swept.update(|swept| swept.max(segment.swept.get()));
                 self.index.enter(&record, Some(&home));
             }
             Ok(())
@@ -399,6 +339,7 @@ impl Compactor {
                 }
             }
             rest = later;
+            self.writer.pacer.yield_to_reads(segment.file.dir).await;
         }
         Ok(true)
     }
@@ -461,6 +402,7 @@ impl Compactor {
         // puts.
         ctx.must_sync(file.dir, ctx.io.sync_dir(&ctx.dirs.segments_folder(file.dir))).await?;
         segment.phase.set(Phase::Released);
+        ctx.dirs.space.note_freed(file.dir, file.allotment.bytes());
         file.allotment.set(0);
         ctx.dirs.space.count_segments(file.dir, -1);
         file.gone.store(true, Ordering::Release);

@@ -2,7 +2,7 @@
 //!
 //! The policy is CLOCK over segments, oldest first. A sweep spares the blocks that were read since
 //! the last sweep, writes tombstones for the rest, and compacts the segment, which moves the spared
-//! blocks to the end of the log. A segment with few cold blocks stays where it is, and goes to the
+//! blocks to the survivors' log. A segment with few cold blocks stays where it is, and goes to the
 //! back of the queue.
 
 use std::cell::RefCell;
@@ -12,8 +12,9 @@ use std::rc::Rc;
 use futures_lite::future::yield_now;
 use smol_str::SmolStr;
 
-use super::compaction::{Compactor, OldestDead, Parts};
+use super::compaction::{Compactor, Parts};
 use super::reaper::Reaper;
+use super::victims::{Candidates, OldestDead};
 use crate::disk::context::Context;
 use crate::disk::format::Serial;
 use crate::disk::index::{BlockIndex, weight};
@@ -22,7 +23,6 @@ use crate::disk::read::Reader;
 use crate::disk::segment::{Phase, Segment};
 use crate::disk::space::Priority;
 use crate::disk::write::Writer;
-
 use crate::{ErrorKind, Result};
 
 /// A segment is compacted before any block is evicted if this fraction of it is garbage. A lower
@@ -107,7 +107,7 @@ impl Evictor {
     /// did. The caller holds the compactor's lock.
     pub async fn reclaim_cache(&self, copies: &dyn Copies) -> Result<bool> {
         let Some(cache) = &self.ctx.pressure.cache else { return Ok(false) };
-        if let Some(victim) = self.compactor.most_gainful(GARBAGE_FRACTION) {
+        if let Some(victim) = Candidates::of(&self.ctx).most_gainful(GARBAGE_FRACTION) {
             match self.compactor.compact_or_skip(&victim).await {
                 // Compaction found no space, but evicting blob files needs almost none.
                 Err(error) if error.kind() == ErrorKind::DiskFull => {}
@@ -182,8 +182,9 @@ impl Evictor {
     /// Returns `true` if it evicted.
     async fn sweep(&self, segment: &Rc<Segment>, search: Search<'_>) -> Result<bool> {
         segment.swept.set(self.ctx.next_serial());
-        if segment.phase.get() == Phase::Open {
-            self.log.log_writers[segment.file.dir].seal().await?;
+        for log_writer in self.log.writers_in(segment.file.dir).filter(|it| it.is_writing(segment))
+        {
+            log_writer.seal().await?;
         }
         segment.staged.wait_for_none().await;
         let catalog = self.reader.read_catalog(segment).await?;

@@ -1,24 +1,25 @@
 //! Getting disk space back, in the background and when a writer finds the disk full.
 //!
-//! [`Reclaimer`] runs three parts: the [`Compactor`] rewrites segments, the [`Evictor`] drops a cache's cold
-//! blocks, and the [`Reaper`] deletes unused blob files. No file is deleted until whatever replaced its
-//! records is durable and the shard's reads of it have ended. The compactor's lock lets one segment be
-//! rewritten at a time.
+//! [`Reclaimer`] runs three parts: the [`Compactor`] rewrites the segments that `victims` chooses, the
+//! [`Evictor`] drops a cache's cold blocks, and the [`Reaper`] deletes unused blob files. No file is deleted
+//! until whatever replaced its records is durable and the shard's reads of it have ended. The compactor's
+//! lock lets one segment be rewritten at a time.
 //!
 //! The disk store runs the background tasks, and repair calls the compactor.
 
 pub(super) mod compaction;
 pub(super) mod eviction;
 mod reaper;
+mod victims;
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
-
-use futures_util::future::join_all;
 
 use self::compaction::Compactor;
 use self::eviction::{Copies, Evictor};
 use self::reaper::Reaper;
+use self::victims::{Candidates, GAIN_FRACTION, Goal};
 use super::blob::BlobFiles;
 use super::context::Context;
 use super::index::BlockIndex;
@@ -26,6 +27,7 @@ use super::log::Log;
 use super::log::writer::LogWriter;
 use super::read::Reader;
 use super::segment::Segment;
+use super::space::FIRST_SEGMENT_BYTES;
 use super::write::Writer;
 use crate::arena::PAGE;
 use crate::io::Clock;
@@ -34,14 +36,18 @@ use crate::{ErrorKind, Result};
 /// Compaction that has failed is tried again after a delay that doubles between these.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LAST_RETRY: Duration = Duration::from_secs(60);
-/// A segment is worth compacting if that frees this fraction of it, and more than a new one's headers.
-const GAIN_FRACTION: u64 = 16;
+/// A shard tidies up once it has made no garbage for this long, or at most twice that.
+const QUIET_PERIOD: Duration = Duration::from_secs(5);
 /// Sealing an open segment costs a few pages, so it must hold this much garbage.
 const MIN_OPEN_GARBAGE_BYTES: u64 = 8 * PAGE as u64;
 
 pub(crate) struct Reclaimer {
     ctx: Rc<Context>,
+    index: Rc<BlockIndex>,
     log: Rc<Log>,
+    should_tidy: Cell<bool>,
+    /// How many writes of changes there had been when the survivors' logs were last sealed for space.
+    sealed_survivors_at: Cell<Option<u64>>,
     pub(super) compactor: Rc<Compactor>,
     evictor: Evictor,
     pub(super) reaper: Rc<Reaper>,
@@ -60,7 +66,9 @@ impl Reclaimer {
         let compactor = Rc::new(Compactor::new(parts()));
         let reaper = Rc::new(Reaper::new(ctx, log, blobs.garbage.clone()));
         let evictor = Evictor::new(parts(), compactor.clone(), reaper.clone());
-        Self { ctx: ctx.clone(), log: log.clone(), compactor, evictor, reaper }
+        let (ctx, index, log) = (ctx.clone(), index.clone(), log.clone());
+        let (should_tidy, sealed_survivors_at) = Default::default();
+        Self { ctx, index, log, should_tidy, sealed_survivors_at, compactor, evictor, reaper }
     }
 
     /// Wakes the background tasks, so that they see that the shard is stopping.
@@ -69,13 +77,71 @@ impl Reclaimer {
         self.reaper.garbage.added.notify_one();
     }
 
-    /// Reclaims the space that is due now.
+    /// Reclaims all space that is worth it.
     pub async fn compact(&self) -> Result<()> {
         self.ctx.check_changeable()?;
         self.compactor.retry_stuck_segments();
-        join_all(self.log.log_writers.iter().map(|log_writer| log_writer.wait_for_seals())).await;
         self.reaper.reap().await?;
-        self.compactor.compact_due().await.map(drop)
+        self.tidy(Goal::Thorough, |_| true).await
+    }
+
+    /// The background tasks must have ended. A failure here loses nothing, so it does not fail the stop.
+    pub(super) async fn tidy_before_close(&self) {
+        self.ctx.stopping.set(false);
+        if let Err(error) = self.tidy(Goal::Tidy, |_| true).await {
+            tracing::warn!(%error, "some garbage stays until the next open");
+        }
+    }
+
+    pub(super) async fn tidy_when_quiet(&self, clock: &dyn Clock) {
+        loop {
+            self.index.discards.wait_for_lull(|| clock.sleep(QUIET_PERIOD)).await;
+            self.should_tidy.set(true);
+            self.ctx.wake_compactor();
+        }
+    }
+
+    async fn tidy_if_quiet(&self) -> Result<bool> {
+        if self.should_tidy.take() {
+            let live: u64 =
+                self.ctx.segments.borrow().iter().map(|(_, it)| it.live_bytes.get()).sum();
+            self.tidy(Goal::Tidy, |open| open.len.get() > FIRST_SEGMENT_BYTES.max(2 * live))
+                .await?;
+        }
+        Ok(false)
+    }
+
+    /// Seals the open segments that are wasteful, compacts, merges, and cuts the reserves down.
+    async fn tidy(&self, goal: Goal, is_wasteful: impl Fn(&Segment) -> bool) -> Result<()> {
+        self.seal(self.log.writers(), &is_wasteful).await?;
+        self.compactor.compact(goal).await?;
+        let dirs = 0..self.ctx.dirs.roots.len();
+        for dir in dirs.clone() {
+            self.compactor.merge_small_segments(dir, goal.allowance(&self.ctx)).await?;
+        }
+        self.seal(self.log.writers(), &is_wasteful).await?;
+        for dir in dirs {
+            self.compactor.shrink_reserve(dir).await?;
+        }
+        Ok(())
+    }
+
+    /// Seals the open segments that hold space back, and says whether there were any.
+    async fn seal(
+        &self,
+        log_writers: impl Iterator<Item = &LogWriter>,
+        is_wasteful: impl Fn(&Segment) -> bool,
+    ) -> Result<bool> {
+        let mut has_sealed = false;
+        for log_writer in log_writers {
+            log_writer.wait_for_seals().await;
+            if log_writer.is_holding_back(&is_wasteful) {
+                log_writer.seal().await?;
+                self.ctx.pressure.note_gain();
+                has_sealed = true;
+            }
+        }
+        Ok(has_sealed)
     }
 
     pub(super) fn after_seal(&self, is_sealed: bool) {
@@ -83,7 +149,7 @@ impl Reclaimer {
             return self.compactor.stalled.notify_one();
         }
         self.ctx.check_headroom();
-        if self.compactor.assess().is_some() {
+        if Candidates::of(&self.ctx).next(Goal::KeepUp).is_some() {
             self.ctx.wake_compactor();
         }
     }
@@ -92,9 +158,11 @@ impl Reclaimer {
         while !self.ctx.stopping.get() {
             self.answer_requests(copies).await;
             let mut has_freed = false;
-            for outcome in
-                [self.evictor.regain_headroom(copies).await, self.compactor.compact_due().await]
-            {
+            for outcome in [
+                self.evictor.regain_headroom(copies).await,
+                self.compactor.compact(Goal::KeepUp).await,
+                self.tidy_if_quiet().await,
+            ] {
                 has_freed |= outcome.unwrap_or_else(|error| {
                     tracing::warn!(%error, "compaction has paused");
                     self.ctx.count_error(&error);
@@ -118,7 +186,7 @@ impl Reclaimer {
             clock.sleep(delay).await;
             delay = LAST_RETRY.min(2 * delay);
             self.compactor.retry_stuck_segments();
-            self.log.log_writers.iter().for_each(LogWriter::retry_seals);
+            self.log.writers().for_each(LogWriter::retry_seals);
             self.ctx.wake_compactor();
             self.reaper.garbage.added.notify_one();
         }
@@ -148,10 +216,18 @@ impl Reclaimer {
         }
     }
 
+    /// Frees what is left of the survivors' segments, which puts cannot use. Compaction may then merge
+    /// them into a new one, so this is not repeated until something has changed.
+    async fn seal_survivors(&self) -> Result<bool> {
+        let writes = Some(self.log.changes.iter().map(LogWriter::writes_started).sum());
+        let is_news = self.sealed_survivors_at.replace(writes) != writes;
+        self.seal(self.log.survivors.iter(), |_| is_news).await
+    }
+
     async fn free_some_space(&self, copies: &dyn Copies) -> Result<()> {
         self.reaper.reap().await?;
         let _guard = self.compactor.lock.lock().await;
-        for log_writer in &self.log.log_writers {
+        for log_writer in self.log.writers() {
             log_writer.wait_for_seals().await;
         }
         match self.evictor.reclaim_cache(copies).await {
@@ -160,25 +236,18 @@ impl Reclaimer {
             Err(error) if error.kind() != ErrorKind::DiskFull => return Err(error),
             _ => {}
         }
-        if self.compactor.most_gainful(GAIN_FRACTION).is_none() {
-            let mut has_sealed = false;
-            for log_writer in &self.log.log_writers {
-                let is_wasteful = |segment: &Segment| {
-                    let least =
-                        MIN_OPEN_GARBAGE_BYTES.max(segment.written_bytes.get() / GAIN_FRACTION);
-                    segment.dead_bytes() >= least
-                };
-                if log_writer.is_holding_back(is_wasteful) {
-                    log_writer.seal().await?;
-                    self.ctx.pressure.note_gain();
-                    has_sealed = true;
-                }
-            }
-            if !has_sealed {
-                return self.compactor.merge_small_segments().await;
-            }
+        let most_gainful = || Candidates::of(&self.ctx).most_gainful(GAIN_FRACTION);
+        let is_wasteful = |open: &Segment| {
+            open.dead_bytes()
+                >= MIN_OPEN_GARBAGE_BYTES.max(open.written_bytes.get() / GAIN_FRACTION)
+        };
+        if most_gainful().is_none()
+            && !self.seal(self.log.writers(), is_wasteful).await?
+            && !self.seal_survivors().await?
+        {
+            return self.compactor.merge_for_space().await;
         }
-        match self.compactor.most_gainful(GAIN_FRACTION) {
+        match most_gainful() {
             Some(victim) => self.compactor.compact_or_skip(&victim).await,
             None => Ok(()),
         }

@@ -143,7 +143,7 @@ impl Recovery {
         replay: &mut Replay,
     ) -> Result<()> {
         file.allotment.set(contents.len);
-        self.ctx.dirs.space.note_segment(file.dir, contents.len);
+        self.ctx.dirs.space.note_segment(self.ctx.shard, file.dir, contents.len);
         let is_sealed = contents.is_sealed || !self.ctx.settings.is_read_only;
         let phase = if is_sealed { Phase::Sealed } else { Phase::Open };
         let segment = self.ctx.add_segment(file, phase, contents.len);
@@ -171,7 +171,7 @@ impl Recovery {
         Ok(())
     }
 
-    /// The highest version wins. Of two copies that compaction left, the later segment's does.
+    /// The highest version wins. Of two copies that compaction left, either would serve.
     /// A tombstone wins over the put whose version it has.
     fn replay_record(&self, segment: &Segment, record: &Record<'_>, replay: &mut Replay) {
         let name = Name::from(record);

@@ -21,6 +21,7 @@ use crate::disk::segment::SegmentFile;
 use crate::disk::settings::{DiskSettings, Durability};
 use crate::disk::space::Pressure;
 use crate::io::{Buffers, Io, Root};
+use crate::limits::FULL_SIZE_SHARDS;
 use crate::stats::{Finding, FindingKind};
 use crate::{BlockKind, Result};
 
@@ -28,6 +29,8 @@ use crate::{BlockKind, Result};
 pub(crate) struct Store {
     pub dirs: Arc<Directories>,
     pub(in crate::disk) pressure: Arc<Pressure>,
+    /// The pools of I/O buffers, which the shards take in turn.
+    pub(in crate::disk) buffers: Vec<Arc<Buffers>>,
     pub(in crate::disk) doubts: Doubts,
     /// The segments that were there at open, oldest first.
     pub(in crate::disk) segments: Vec<Arc<SegmentFile>>,
@@ -80,7 +83,9 @@ impl Store {
         retired: &[PathBuf],
         entropy: u128,
     ) -> Result<Self> {
-        let buffers = Buffers::new()?;
+        let pools = 0..settings.placement.shards.min(FULL_SIZE_SHARDS);
+        let pools = pools.map(|_| Buffers::new().map(Arc::new)).collect::<Result<Vec<_>>>()?;
+        let buffers = pools[0].clone();
         let membership = match settings.durability {
             Durability::Scratch => None,
             _ => Some(
@@ -92,6 +97,7 @@ impl Store {
         let mut store = Self {
             dirs: Arc::new(Directories::new(roots, manifest, settings, entropy)),
             pressure: Arc::new(Pressure::new(settings)),
+            buffers: pools,
             doubts: Doubts::default(),
             segments: Vec::new(),
             findings: Vec::new(),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::allotment::Allotment;
-use super::quota::Space;
+use super::quota::{FIRST_SEGMENT_BYTES, Space};
 use super::reserve::{FIRST_CUT_BYTES, LEAST_DRAW_BYTES, Priority};
 use crate::arena::PAGE;
 use crate::disk::settings::DiskSettings;
@@ -14,6 +14,7 @@ use crate::{ErrorKind, Result};
 
 /// One shard's access to the store's [`Space`].
 pub(in crate::disk) struct Allocator {
+    pub shard: usize,
     pub io: Io,
     pub space: Arc<Space>,
     pub settings: DiskSettings,
@@ -32,7 +33,9 @@ impl Allocator {
         let _guard = self.space.reserves[dir].lock.read().await;
         let before = allotment.bytes();
         self.space.charge(allotment, len)?;
-        self.extend(file, allotment, before).await
+        let outcome = self.extend(file, allotment, before).await;
+        self.space.reserves[dir].free_on_disk.store(file.free_space().unwrap_or(u64::MAX), Relaxed);
+        outcome
     }
 
     /// Preallocates a new segment of up to the last of `lens`, and says whether the reserve paid.
@@ -89,8 +92,22 @@ impl Allocator {
     pub async fn fill_reserve(&self, dir: usize, segment_len: u64) -> Result<()> {
         let space = &self.space;
         self.grow_reserve(dir, space.reserves[dir].wanted(segment_len)).await?;
-        space.note_segment(dir, segment_len);
+        space.note_segment(self.shard, dir, segment_len);
         Ok(())
+    }
+
+    /// Notes that this shard's largest segment in `dir` now has `largest` bytes, and cuts the
+    /// reserve if that leaves it much larger than it need be.
+    pub async fn shrink_reserve(&self, dir: usize, largest: u64) -> Result<()> {
+        let reserve = &self.space.reserves[dir];
+        reserve.largest_segments[self.shard].store(largest.min(reserve.largest_segment()), Relaxed);
+        let wanted = || reserve.wanted(FIRST_SEGMENT_BYTES);
+        let is_oversized = || reserve.held.bytes() > wanted() + wanted() / 2;
+        if !is_oversized() {
+            return Ok(());
+        }
+        let _guard = reserve.lock.write().await;
+        if is_oversized() { reserve.cut(&self.io, wanted()).await } else { Ok(()) }
     }
 
     /// Gives the reserve as much of what it lacks as is free.

@@ -19,5 +19,5 @@ mod reserve;
 pub(super) use self::allocator::Allocator;
 pub(super) use self::allotment::Allotment;
 pub(super) use self::pressure::Pressure;
-pub(super) use self::quota::Space;
+pub(super) use self::quota::{FIRST_SEGMENT_BYTES, Space};
 pub(super) use self::reserve::Priority;

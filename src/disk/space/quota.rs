@@ -11,7 +11,19 @@ use crate::disk::settings::DiskSettings;
 use crate::io::{Io, OpenMode, Root};
 use crate::{Error, ErrorKind, Result};
 
+/// Segments start this small, so that a small store takes little space.
+pub(in crate::disk) const FIRST_SEGMENT_BYTES: u64 = 1 << 20;
+/// Space that open segments have not used yet is of no help to compaction. So as a store fills up, a
+/// new segment takes only this fraction of its writer's share of the free space...
+const FREE_FRACTION: u64 = 8;
+/// ...or this fraction of its share of all space, if that is more.
+const CAPACITY_FRACTION: u64 = 256;
+/// Compaction works ahead of need for at most this fraction of all space.
+const HEADROOM_FRACTION: u64 = 16;
+
 pub(in crate::disk) struct Space {
+    /// The pairs of a shard and a directory that it writes to.
+    writers: u64,
     quota: Option<u64>,
     /// A cache sizes its reserves for segments of this size, even if an earlier, larger quota left
     /// larger ones.
@@ -30,7 +42,9 @@ impl Space {
         let cache_segment_size =
             settings.is_cache.then(|| segment_size.next_multiple_of(PAGE as u64));
         let ((used, reserves), may_be_overdrawn) = (Default::default(), quota.is_some().into());
-        let mut space = Self { quota, cache_segment_size, used, reserves, may_be_overdrawn };
+        let writers = settings.placement.writers() as u64;
+        let mut space =
+            Self { writers, quota, cache_segment_size, used, reserves, may_be_overdrawn };
         for root in roots {
             space.reserves.push(Reserve::new(root, space.allotment(), settings));
         }
@@ -107,7 +121,7 @@ impl Space {
 
     /// The largest segment that the reserve of `dir` can stand in for.
     pub fn largest_segment(&self, dir: usize) -> u64 {
-        self.reserves[dir].largest_segment.load(Relaxed)
+        self.reserves[dir].largest_segment()
     }
 
     pub fn is_reserve_short(&self, dir: usize) -> bool {
@@ -124,9 +138,42 @@ impl Space {
         self.reserves[dir].segments.fetch_add(change as u64, Relaxed);
     }
 
-    pub fn note_segment(&self, dir: usize, len: u64) {
+    pub fn note_segment(&self, shard: usize, dir: usize, len: u64) {
         let len = len.min(self.cache_segment_size.unwrap_or(len));
-        self.reserves[dir].largest_segment.fetch_max(len, Relaxed);
+        self.reserves[dir].largest_segments[shard].fetch_max(len, Relaxed);
+    }
+
+    pub fn note_freed(&self, dir: usize, bytes: u64) {
+        let more = |free: u64| Some(free.saturating_add(bytes));
+        let _ = self.reserves[dir].free_on_disk.fetch_update(Relaxed, Relaxed, more);
+    }
+
+    /// The most that a new segment should take. A cache is always full, and evicts whole segments.
+    pub fn segment_limit(&self) -> u64 {
+        let free = self.free();
+        let len = (free / FREE_FRACTION).max(free.saturating_add(self.used()) / CAPACITY_FRACTION);
+        self.cache_segment_size.unwrap_or((len / self.writers).max(FIRST_SEGMENT_BYTES))
+    }
+
+    /// How much of the headroom is gone, from 0 to 1. With all of it, every log can start a segment
+    /// without waiting for compaction. A cache keeps its own headroom, by evicting.
+    pub fn shortage(&self) -> f64 {
+        let largest = self.reserves.iter().map(Reserve::largest_segment).max().unwrap_or(0);
+        let free = self.free();
+        let headroom = (2 * (self.writers + 1) * largest)
+            .min(free.saturating_add(self.used()) / HEADROOM_FRACTION);
+        match self.cache_segment_size {
+            None if free < headroom => 1.0 - free as f64 / headroom as f64,
+            _ => 0.0,
+        }
+    }
+
+    /// What puts could still take. The directories fill evenly, so the fullest counts for all.
+    fn free(&self) -> u64 {
+        let on_disk = self.reserves.iter().map(|it| it.free_on_disk.load(Relaxed)).min();
+        let on_disk = on_disk.unwrap_or(0).saturating_mul(self.reserves.len() as u64);
+        let in_quota = self.quota.unwrap_or(u64::MAX).saturating_sub(self.used());
+        in_quota.min(on_disk).saturating_sub(self.reserves.iter().map(Reserve::deficit).sum())
     }
 
     /// Grows `allotment` to `len`, if that leaves enough of the quota to refill every reserve.

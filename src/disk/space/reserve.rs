@@ -51,7 +51,10 @@ pub(super) struct Reserve {
     for_metadata: u64,
     pub held: Allotment,
     pub segments: AtomicU64,
-    pub largest_segment: AtomicU64,
+    /// The length of each shard's largest segment here.
+    pub largest_segments: Vec<AtomicU64>,
+    /// What the filesystem had free when a file last grew, and what segments have freed since.
+    pub free_on_disk: AtomicU64,
     /// Locked for writing while the file changes, so that no put takes the space that it frees.
     pub lock: RwLock<()>,
 }
@@ -67,14 +70,19 @@ impl Reserve {
             for_metadata: whole_pages(root.metadata_bytes.min(share / METADATA_FRACTION)),
             held,
             segments: 0.into(),
-            largest_segment: 0.into(),
+            largest_segments: (0..settings.placement.shards).map(|_| 0.into()).collect(),
+            free_on_disk: u64::MAX.into(),
             lock: RwLock::new(()),
         }
     }
 
+    pub fn largest_segment(&self) -> u64 {
+        self.largest_segments.iter().map(|len| len.load(Relaxed)).max().unwrap_or(0)
+    }
+
     /// The bytes needed to compact the largest segment, counting a new one of `segment_len`.
     pub fn for_compaction(&self, segment_len: u64) -> u64 {
-        let largest = self.largest_segment.load(Relaxed).max(segment_len);
+        let largest = self.largest_segment().max(segment_len);
         (largest + largest / 16).next_multiple_of(PAGE as u64)
     }
 

@@ -299,7 +299,7 @@ impl Config {
     /// The most that the store's files take in all its directories, in bytes. There is none by default.
     ///
     /// At the quota, puts wait for compaction, and fail with [`DiskFull`](crate::ErrorKind::DiskFull)
-    /// once it can free no more: when blocks take about 85% of it. Reads and removes go on.
+    /// once it can free no more: when blocks take about 90% of it. Reads and removes go on.
     pub fn disk_quota(mut self, bytes: u64) -> Self {
         self.disk_quota = Some(bytes);
         self

@@ -1,6 +1,5 @@
 //! A configuration checked against the host, with every default filled in.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -15,6 +14,8 @@ use crate::{Error, Result};
 /// A segment is at most this fraction of a log writer's share of the quota, so that the open
 /// segments take a small part of it.
 const SEGMENTS_PER_QUOTA: u64 = 32;
+/// A cache is always full, so its segments are half that size, unless that is less than this.
+const SMALL_CACHE_SEGMENT_BYTES: u64 = 1 << 20;
 const MIN_QUOTA_BYTES_PER_LOG_WRITER: u64 = 1 << 20;
 
 /// By default there are only as many shards as can each have this much of the process's limits.
@@ -83,14 +84,14 @@ impl Plan {
         within("busy_poll", config.busy_poll, Duration::ZERO..=MAX_POLL)?;
         let index_memory = config.index_memory.unwrap_or(default_memory);
         within("index_memory", index_memory, MIN_MEMORY_BYTES..=u64::MAX)?;
-        // A shard writes to every directory that has one of its slots.
-        let dirs = config.dirs.len();
-        let log_writers = (0..dirs * shards).map(|slot| (slot % dirs, slot % shards));
-        let log_writers = log_writers.collect::<BTreeSet<_>>().len() as u64;
+        let placement = Placement { dirs: config.dirs.len(), sub_dirs, shards };
+        let log_writers = placement.writers() as u64;
         let quota = config.disk_quota.unwrap_or(u64::MAX);
         within("the disk quota", quota, log_writers * MIN_QUOTA_BYTES_PER_LOG_WRITER..=u64::MAX)?;
-        let segment_size =
-            config.segment_size.min((quota / log_writers / SEGMENTS_PER_QUOTA).max(256 << 10));
+        let most = (quota / log_writers / SEGMENTS_PER_QUOTA).max(256 << 10);
+        let most =
+            if config.cache { most.min(SMALL_CACHE_SEGMENT_BYTES).max(most / 2) } else { most };
+        let segment_size = config.segment_size.min(most);
         // The reserve is one file, and somewhat larger than a segment.
         let largest_segment = (host.file_size / 2).max(MIN_SEGMENT_BYTES);
         let segment_size = segment_size.min(largest_segment);
@@ -122,7 +123,7 @@ impl Plan {
         let disk = DiskSettings {
             durability,
             create_if_missing: config.create_if_missing && !config.read_only,
-            placement: Placement { dirs: config.dirs.len(), sub_dirs, shards },
+            placement,
             // A larger block would make a larger segment, and the reserve grows to match for good.
             pack_below: config
                 .pack_below

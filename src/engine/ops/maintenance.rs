@@ -43,7 +43,8 @@ impl Engine {
         self.ask_all(Request::Flush).instrument(debug_span!("flush")).await.map(drop)
     }
 
-    /// Waits until compaction, which runs by itself, has reclaimed the space that it owes.
+    /// Frees all disk space that is worth it: it compacts every segment that is a sixteenth garbage,
+    /// and merges small ones. Compaction also runs by itself, but leaves more.
     pub async fn compact(&self) -> Result<()> {
         self.ask_all(Request::Compact).await.map(drop)
     }

@@ -19,7 +19,9 @@ use crate::engine::config::plan::Plan;
 use crate::engine::stats::publisher::Publisher;
 use crate::engine::stats::socket;
 use crate::io::{Claim, Root, Runtime};
+use crate::limits::FULL_SIZE_SHARDS;
 use crate::offload::{MakeTask, become_shard_thread, begin_hosting_callers, on_shard_thread};
+use crate::pool::Pool;
 use crate::shard::{self, ShardInfo, Shared, shard_panicked};
 use crate::{Error, ErrorKind, Result};
 
@@ -45,6 +47,7 @@ struct Assignment {
     index: usize,
     cpu: Option<usize>,
     tasks: mpsc::Receiver<MakeTask>,
+    io_pool: Arc<Pool>,
     runtime: Arc<OnceLock<runtime::Id>>,
 }
 
@@ -54,12 +57,16 @@ pub(crate) fn launch(
     shared: &Arc<Shared>,
 ) -> Result<(Threads, impl Future<Output = Result<()>> + use<>)> {
     let (mut threads, mut assignments) = (Threads::default(), Vec::new());
+    let io_pools: [Arc<Pool>; FULL_SIZE_SHARDS] = Default::default();
     for (index, &cpu) in plan.cpus.iter().enumerate() {
         let ((spawner, tasks), runtime) = (mpsc::channel(TASK_QUEUE), Arc::default());
         threads.spawners.push(spawner);
         threads.runtimes.push(Arc::clone(&runtime));
-        assignments.push(Assignment { index, cpu, tasks, runtime });
+        let io_pool = io_pools[index % io_pools.len()].clone();
+        assignments.push(Assignment { index, cpu, tasks, io_pool, runtime });
     }
+    // The last shard that uses a pool ends its threads.
+    drop(io_pools);
     let (report_start, started) = oneshot::channel();
     let (report_end, ended) = watch::channel(None);
     let shared = shared.clone();
@@ -196,7 +203,7 @@ fn run_shard(
     roots: Vec<Root>,
     started: impl FnOnce(),
 ) -> Result<()> {
-    let Assignment { index, cpu, mut tasks, runtime: runtime_id } = assignment;
+    let Assignment { index, cpu, mut tasks, io_pool, runtime: runtime_id } = assignment;
     become_shard_thread();
     // The mask may have changed since it was read, and an unpinned shard works all the same.
     let cpu = cpu.filter(|&cpu| host::pin_thread(cpu).is_ok());
@@ -212,7 +219,7 @@ fn run_shard(
         tracing::warn!("using the blocking back end, because {reason}");
     }
     let info = ShardInfo { index, cpu, io: runtime.path(), io_fallback };
-    runtime.run(async |io| {
+    runtime.run(io_pool, async |io| {
         runtime_id.get_or_init(|| runtime::Handle::current().id());
         spawn_local(async move {
             while let Some(make) = tasks.recv().await {
@@ -231,8 +238,8 @@ fn run_shard(
                 spawn_local(socket::serve(root.path.clone(), shared.clone()));
             }
         }
-        let clock = Runtime::clock();
-        let life = shard::run(shared.clone(), info, roots, io, &clock, started);
+
+        let life = shard::run(shared.clone(), info, roots, io, Runtime::clock(), started);
         // The shard schedules its own work. tokio's cooperative budget would only stall its
         // channels.
         unconstrained(life).instrument(tracing::info_span!("shard", index)).await

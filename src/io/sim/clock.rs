@@ -44,6 +44,10 @@ impl VirtualClock {
 }
 
 impl Clock for VirtualClock {
+    fn now(&self) -> Duration {
+        self.now.get()
+    }
+
     fn sleep(&self, duration: Duration) -> LocalBoxFuture<'static, ()> {
         let (alarm, rung) = oneshot::channel();
         self.sleepers.borrow_mut().push((self.now.get() + duration, alarm));

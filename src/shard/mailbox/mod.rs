@@ -20,12 +20,13 @@ use tokio::sync::oneshot;
 use self::admission::Admission;
 use self::inbox::Inbox;
 use super::request::{Reply, Request};
+use crate::limits::shard_share;
 use crate::{Error, ErrorKind, Result};
 
 /// The most reads, and the most writes, that a shard has queued or under way.
 const CREDITS: u32 = 1024;
 /// A write takes a credit for each this many bytes, so a shard holds at most 16 MiB of them, or one
-/// larger block.
+/// larger block. Many shards each hold their share.
 const CREDIT_BYTES: usize = 16 << 10;
 /// A write that nobody waits for counts as one more for each this many bytes, towards waking the shard.
 const LAZY_WEIGHT_BYTES: usize = 8 << 10;
@@ -51,21 +52,6 @@ impl Credits {
     pub fn add(&mut self, other: Self) {
         self.reads += other.reads;
         self.writes += other.writes;
-    }
-
-    pub fn write_bytes(self) -> usize {
-        self.writes as usize * CREDIT_BYTES
-    }
-}
-
-impl From<Weight> for Credits {
-    fn from(weight: Weight) -> Self {
-        let writes = |bytes: usize| (bytes / CREDIT_BYTES).clamp(1, CREDITS as usize) as u32;
-        match weight {
-            Weight::Read => Self { reads: 1, writes: 0 },
-            Weight::Write(bytes) => Self { reads: 0, writes: writes(bytes) },
-            Weight::Exempt => Self::default(),
-        }
     }
 }
 
@@ -119,16 +105,18 @@ pub(crate) struct Mailbox {
     pub(super) inbox: Inbox<(Request, Credits)>,
     reads: Admission<Parked>,
     writes: Admission<Parked>,
+    credit_bytes: usize,
     closing: AtomicBool,
     failure: OnceLock<Error>,
 }
 
 impl Mailbox {
-    pub(super) fn new() -> Arc<Self> {
+    pub(super) fn new(shards: usize) -> Arc<Self> {
         Arc::new(Self {
             inbox: Inbox::new(),
             reads: Admission::new(CREDITS),
             writes: Admission::new(CREDITS),
+            credit_bytes: shard_share(CREDIT_BYTES, shards),
             closing: AtomicBool::new(false),
             failure: OnceLock::new(),
         })
@@ -140,12 +128,12 @@ impl Mailbox {
         weight: Weight,
         request: impl FnOnce(Reply<T>) -> Request,
     ) -> Answer<T> {
-        let (admission, count) = self.admission(weight.into());
+        let (admission, count) = self.admission(self.credits(weight));
         if admission.try_pass(count) {
             return self.deliver(weight, request);
         }
         let ((reply, receiver), (waiting, admitted)) = (oneshot::channel(), oneshot::channel());
-        let parked = ((request(reply), weight.into()), waiting);
+        let parked = ((request(reply), self.credits(weight)), waiting);
         let number = admission.park(count, parked, |parked| self.admit(parked));
         let _ticket = Ticket { mailbox: self, admission, number };
         let _ = admitted.await;
@@ -165,7 +153,7 @@ impl Mailbox {
         weight: Weight,
         request: impl FnOnce(Reply<T>) -> Request,
     ) -> Result<Answer<T>> {
-        let (admission, count) = self.admission(weight.into());
+        let (admission, count) = self.admission(self.credits(weight));
         match admission.try_pass(count) {
             true => Ok(self.deliver(weight, request)),
             false if self.is_closing() => Err(self.why_closed()),
@@ -175,7 +163,7 @@ impl Mailbox {
 
     /// Takes the credit for a write that nobody will wait for, if it is free now.
     pub(super) fn try_admit(&self, bytes: usize) -> Option<Admitted<'_>> {
-        let credits = Credits::from(Weight::Write(bytes));
+        let credits = self.credits(Weight::Write(bytes));
         self.writes.try_pass(credits.writes).then(|| Admitted {
             mailbox: self,
             credits,
@@ -212,7 +200,7 @@ impl Mailbox {
         request: impl FnOnce(Reply<T>) -> Request,
     ) -> Answer<T> {
         let (reply, receiver) = oneshot::channel();
-        self.inbox.send((request(reply), weight.into()));
+        self.inbox.send((request(reply), self.credits(weight)));
         Answer(Awaited::Sent(receiver, self.clone()))
     }
 
@@ -240,6 +228,20 @@ impl Mailbox {
         }
         self.close();
         self.inbox.shut_down();
+    }
+
+    /// The size of the writes that took these credits.
+    pub(super) fn write_bytes(&self, credits: Credits) -> usize {
+        credits.writes as usize * self.credit_bytes
+    }
+
+    fn credits(&self, weight: Weight) -> Credits {
+        let writes = |bytes: usize| (bytes / self.credit_bytes).clamp(1, CREDITS as usize) as u32;
+        match weight {
+            Weight::Read => Credits { reads: 1, writes: 0 },
+            Weight::Write(bytes) => Credits { reads: 0, writes: writes(bytes) },
+            Weight::Exempt => Credits::default(),
+        }
     }
 
     fn admit(&self, (message, _waiting): Parked) {

@@ -74,7 +74,7 @@ impl Dispatcher<'_> {
             let mut refund = Credits::default();
             while let Poll::Ready(Some(credits)) = tasks.poll_next_unpin(cx) {
                 refund.add(credits);
-                if refund.write_bytes() >= TICK_WRITE_BYTES {
+                if mailbox.write_bytes(refund) >= TICK_WRITE_BYTES {
                     cx.waker().wake_by_ref();
                     break;
                 }
