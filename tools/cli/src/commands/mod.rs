@@ -1,6 +1,7 @@
 //! The commands. Each is a module with a clap `Args`, whose doc comment is its help, and a `run`.
 
 mod bench;
+mod compact;
 mod doctor;
 mod export;
 mod get;
@@ -24,6 +25,7 @@ pub enum Command {
     Stats(stats::Args),
     Verify(verify::Args),
     Repair(repair::Args),
+    Compact(compact::Args),
     Doctor(doctor::Args),
     Bench(bench::Args),
     Stream(stream::Args),
@@ -41,6 +43,7 @@ impl Command {
             Self::Stats(args) => stats::run(args),
             Self::Verify(args) => verify::run(args),
             Self::Repair(args) => repair::run(args),
+            Self::Compact(args) => compact::run(args),
             Self::Doctor(args) => doctor::run(args),
             Self::Bench(args) => bench::run(args),
             Self::Stream(args) => stream::run(args),

@@ -1,4 +1,4 @@
-//! `put`, `get`, `rm`, `ls`, `stats`, `verify` and `repair`.
+//! `put`, `get`, `rm`, `ls`, `stats`, `verify`, `repair` and `compact`.
 
 use std::fs::File;
 use std::io::Read;
@@ -36,6 +36,26 @@ fn rm_names_what_is_missing_and_removes_the_rest() {
     sandbox.run("get --dir s a").fails("no block \"a\"");
     assert_eq!(sandbox.run("ls --dir s").succeeds().stdout(), "c1\nc2\n");
     assert_eq!(sandbox.run("ls --dir s c2").succeeds().stdout(), "c2\n");
+}
+
+#[test]
+fn rm_and_compact_give_space_back() {
+    let sandbox = Sandbox::new();
+    (0..40).for_each(|number| sandbox.write(format!("tree/{number}"), noise(500_000)));
+    sandbox.run("import --dir s tree").succeeds();
+    let megabytes = || sandbox.snapshot("s").values().flatten().map(Vec::len).sum::<usize>() >> 20;
+    let remove = |ids: Vec<usize>| {
+        let ids = String::from_iter(ids.iter().map(|id| format!(" {id}")));
+        sandbox.run(&format!("rm --force --dir s{ids}")).succeeds();
+    };
+    remove((0..40).step_by(3).collect());
+    let before = megabytes();
+    sandbox.run("compact --dir s").succeeds().prints("MiB after");
+    assert!(megabytes() + 4 < before, "{} MiB, and {before} before", megabytes());
+    sandbox.run("verify --dir s").succeeds();
+    remove((0..40).collect());
+    assert!(megabytes() < 3, "{} MiB", megabytes());
+    sandbox.run("compact --dir absent").fails("absent");
 }
 
 #[test]

@@ -87,7 +87,8 @@ impl JobFile {
         self.text += &format!("[{name}]\n");
         self.set("stonewall", u8::from(starts_stage));
         self.set("new_group", u8::from(instance.copy == 0));
-        self.set("write_bw_log", name);
+        self.set("write_bw_log", &name);
+        self.set("write_lat_log", name);
         self.set("log_avg_msec", slot_of(job).as_millis());
         self.set("ioengine", job.ioengine.name());
         self.set("iodepth", job.depth());

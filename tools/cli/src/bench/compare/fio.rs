@@ -65,12 +65,20 @@ pub fn run(runner: &Runner, stages: &[Stage], comparison: &mut Comparison) -> Re
         let name = confined::name_of(first);
         let job =
             report["jobs"].as_array().into_iter().flatten().find(|job| job["jobname"] == name);
-        let log = fs::read_to_string(home.join(format!("{name}_bw.log"))).unwrap_or_default();
+        let [rates, latencies] = ["bw", "lat"].map(|kind| {
+            fs::read_to_string(home.join(format!("{name}_{kind}.log"))).unwrap_or_default()
+        });
         for direction in directions_of(&first.job) {
             let figures = job.and_then(|job| figures(job, direction));
             let mut figures = figures
                 .with_context(|| format!("fio reported nothing for {:?}", first.job.name))?;
-            add_log(&mut figures, &log, direction, slot_of(&first.job));
+            let slot = slot_of(&first.job);
+            read_log(&rates, direction, slot, |index, kibibytes| {
+                figures.sample(index).bytes_per_second += kibibytes as f64 * 1024.0
+            });
+            read_log(&latencies, direction, slot, |index, nanos| {
+                figures.timeline.get_mut(index).into_iter().for_each(|it| it.add_latency(nanos));
+            });
             comparison.add_fio(first, direction, figures);
         }
     }
@@ -124,17 +132,18 @@ fn figures(job: &Value, direction: usize) -> Option<Figures> {
     })
 }
 
-/// The log has each instance's samples in turn. One that comes late stands for the slots it missed.
-fn add_log(figures: &mut Figures, log: &str, direction: usize, slot: Duration) {
+/// Gives `add` each slot's number and value. The log has each instance's samples in turn. One that
+/// comes late stands for the slots it missed.
+fn read_log(log: &str, direction: usize, slot: Duration, mut add: impl FnMut(usize, u64)) {
     let (mut next, mut last_millis) = (0, 0);
     for line in log.lines() {
         let fields = Vec::from_iter(line.split(", ").map_while(|field| field.parse::<u64>().ok()));
-        if let [millis, kibibytes, of, ..] = fields[..]
+        if let [millis, value, of, ..] = fields[..]
             && of as usize == direction
         {
             let end = Duration::from_millis(millis).div_duration_f64(slot).round() as usize;
             let first = if millis <= last_millis { 0 } else { next };
-            (first..end).for_each(|index| figures.add_to_slot(index, kibibytes as f64 * 1024.0));
+            (first..end).for_each(|index| add(index, value));
             (next, last_millis) = (end, millis);
         }
     }

@@ -4,9 +4,9 @@ use std::time::{Duration, SystemTime};
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::chart::{self, Line};
+use super::chart::{self, Line, Ticks};
 use super::text::{legend, shown};
-use super::{Comparison, Figures, METRICS, Metric, PERCENTILES, Row, Spread};
+use super::{Comparison, Figures, METRICS, Metric, PERCENTILES, Row, Sample, Spread};
 use crate::output::printable;
 
 pub fn page(comparison: &Comparison) -> String {
@@ -89,7 +89,7 @@ fn section(index: usize, row: &Row, has_fio: bool) -> Markup {
                     }
                 }
             } }
-            .charts { (throughput(row)) (latency(row)) }
+            .charts { (throughput(row)) (latency_over_time(row)) (latency_by_percentile(row)) }
         }
     }
 }
@@ -108,28 +108,33 @@ fn lines_of(row: &Row, points: impl Fn(&Figures) -> Vec<(f64, f64)>) -> Vec<Line
     for (side, faint, bold) in [(&row.fio, "fio round", "fio"), (&row.ours, "ours round", "ours")] {
         let rounds = Vec::from_iter(side.iter().map(&points));
         let longest = rounds.iter().max_by_key(|round| round.len()).cloned().unwrap_or_default();
-        let median = |(index, (x, _))| {
-            let values = rounds
-                .iter()
-                .filter_map(|round: &Vec<(f64, f64)>| Some(round.get::<usize>(index)?.1));
+        let median = |(x, _): (f64, f64)| {
+            let values = rounds.iter().filter_map(|round: &Vec<(f64, f64)>| {
+                Some(round[round.binary_search_by(|point| point.0.total_cmp(&x)).ok()?].1)
+            });
             Some((x, Spread::of(values)?.median))
         };
-        let medians = longest.into_iter().enumerate().filter_map(median).collect();
+        let medians = longest.into_iter().filter_map(median).collect();
         lines.extend(rounds.into_iter().map(|points| Line { class: faint, points }));
         lines.push(Line { class: bold, points: medians });
     }
     lines
 }
 
-fn throughput(row: &Row) -> Markup {
+/// The lines of what `value` gives for each slot of time.
+fn timelines(row: &Row, value: impl Fn(&Sample) -> Option<f64>) -> Vec<Line> {
     let slot = row.slot().as_secs_f64();
-    let lines = lines_of(row, |figures| {
-        let points = figures.timeline.iter().enumerate();
-        points.map(|(index, &rate)| ((index as f64 + 0.5) * slot, rate)).collect()
-    });
+    lines_of(row, |figures| {
+        let samples = figures.timeline.iter().enumerate();
+        samples.filter_map(|(index, it)| Some(((index as f64 + 0.5) * slot, value(it)?))).collect()
+    })
+}
+
+fn throughput(row: &Row) -> Markup {
+    let lines = timelines(row, |sample| Some(sample.bytes_per_second));
     let points = || lines.iter().flat_map(|line| &line.points);
     if points().next().is_none() {
-        return html! { p.aside { "The job was too short to show throughput over time." } };
+        return html! { p.aside { "The job was too short to show throughput and latency over time." } };
     }
     let (end, most) = points().fold((0.0, 0.0), |most, it| (it.0.max(most.0), it.1.max(most.1)));
     let power = (f64::max(most / 2.0, 1.0).log(1024.0) as usize).min(4);
@@ -140,22 +145,31 @@ fn throughput(row: &Row) -> Markup {
     chart::lines("Throughput over time", &x_ticks, &y_ticks, &lines)
 }
 
-fn latency(row: &Row) -> Markup {
+fn latency_over_time(row: &Row) -> Markup {
+    let mean = |it: &Sample| (it.total_latency / f64::from(it.latencies)).max(1.0).log10();
+    let lines = timelines(row, |it| (it.latencies > 0).then(|| mean(it)));
+    let times = lines.iter().flat_map(|line| &line.points).map(|point| point.0);
+    let Some(end) = times.reduce(f64::max) else { return html! {} };
+    let x_ticks = chart::linear_ticks(end, 1.0, |seconds| format!("{seconds} s"));
+    latency_chart("Mean latency over time", &x_ticks, &lines)
+}
+
+fn latency_by_percentile(row: &Row) -> Markup {
     // Each further nine takes the same width.
     let x = |percent: f64| -(1.0 - percent / 100.0).log10();
     let lines = lines_of(row, |figures| {
         let points = PERCENTILES.into_iter().zip(figures.latencies);
         points.map(|(percent, nanos)| (x(percent), nanos.max(1.0).log10())).collect()
     });
-    let values = || lines.iter().flat_map(|line| &line.points).map(|point| point.1);
-    let (least, most) = (values().fold(f64::MAX, f64::min), values().fold(0.0, f64::max));
     let x_ticks =
         Vec::from([0.0, 50.0, 90.0, 99.0, 99.9, 99.99].map(|it| (x(it), format!("p{it}"))));
+    latency_chart("Latency by percentile", &x_ticks, &lines)
+}
+
+/// The lines' heights are the logarithms of nanoseconds.
+fn latency_chart(title: &str, x_ticks: &Ticks, lines: &[Line]) -> Markup {
+    let values = || lines.iter().flat_map(|line| &line.points).map(|point| point.1);
+    let (least, most) = (values().fold(f64::MAX, f64::min), values().fold(0.0, f64::max));
     let label = |nanos: f64| format!("{:?}", Duration::from_nanos(nanos.round() as u64));
-    chart::lines(
-        "Latency by percentile",
-        &x_ticks,
-        &chart::decade_ticks(least, most, label),
-        &lines,
-    )
+    chart::lines(title, x_ticks, &chart::decade_ticks(least, most, label), lines)
 }

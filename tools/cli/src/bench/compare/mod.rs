@@ -73,8 +73,23 @@ pub struct Figures {
     latencies: [f64; PERCENTILES.len()],
     /// In nanoseconds, over both directions.
     cpu_per_operation: f64,
-    /// Bytes a second, in each slot.
-    timeline: Vec<f64>,
+    timeline: Vec<Sample>,
+}
+
+/// One slot of time, summed over a job's instances.
+#[derive(Clone, Copy, Default)]
+struct Sample {
+    bytes_per_second: f64,
+    /// The instances' mean latencies in nanoseconds, and how many had one.
+    total_latency: f64,
+    latencies: u32,
+}
+
+impl Sample {
+    fn add_latency(&mut self, nanos: u64) {
+        self.total_latency += nanos as f64;
+        self.latencies += 1;
+    }
 }
 
 struct Metric {
@@ -124,10 +139,12 @@ impl<'a> Comparison<'a> {
                 };
                 for outcome in outcomes {
                     for (index, slot) in outcome.whole_slots(direction).iter().enumerate() {
-                        figures.add_to_slot(
-                            index,
-                            slot.bytes as f64 / outcome.timeline.slot.as_secs_f64(),
-                        );
+                        let sample = figures.sample(index);
+                        sample.bytes_per_second +=
+                            slot.bytes as f64 / outcome.timeline.slot.as_secs_f64();
+                        if let Some(mean) = slot.total_latency.checked_div(slot.operations) {
+                            sample.add_latency(mean);
+                        }
                     }
                 }
                 let row = self.row(&outcomes[0].instance, direction);
@@ -207,11 +224,9 @@ impl Figures {
         self.latencies[PERCENTILES.partition_point(|&it| it < percent)]
     }
 
-    fn add_to_slot(&mut self, index: usize, bandwidth: f64) {
-        if self.timeline.len() <= index {
-            self.timeline.resize(index + 1, 0.0);
-        }
-        self.timeline[index] += bandwidth;
+    fn sample(&mut self, index: usize) -> &mut Sample {
+        self.timeline.resize(self.timeline.len().max(index + 1), Sample::default());
+        &mut self.timeline[index]
     }
 }
 

@@ -82,6 +82,14 @@ fn compare_gives_both_sides_figures_for_every_round() {
     assert!(page.contains("&lt;get&gt;") && !page.contains("<get>") && page.contains("hugetlb=1"));
     assert_eq!(sandbox.names(""), ["job.fio", "out.html", "out.json"]);
 
+    let timed = "[job] size=1m rw=randread runtime=1 time_based";
+    sandbox.bench(timed, "--compare fio --rounds 1 --report out.html").succeeds();
+    let page = fs::read_to_string(sandbox.path("out.html")).unwrap();
+    let chart =
+        page.split("Mean latency over time").last().unwrap().split("</figure>").next().unwrap();
+    let lines = Vec::from_iter(chart.split("points=\"").skip(1));
+    assert!(lines.len() == 4 && lines.iter().all(|line| !line.starts_with('"')), "{chart}");
+
     let run = sandbox.bench("[job] size=1m rw=randwrite", "--compare fio --rounds 1").succeeds();
     ["p99.9", "CPU/op", "spread", "become appends", "hugetlb=1"].into_iter().fold(run, Run::prints);
 }
