@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{Advice, fadvise, syncfs};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use rustix::time::{ClockId, clock_gettime};
+use walkdir::os::unix::MetadataExt;
 
 use crate::plan::CORES;
 
@@ -38,6 +39,17 @@ pub fn stolen_and_all_ticks() -> Result<(u64, u64)> {
 /// What this process has read from devices. Reads from the page cache do not count.
 pub fn device_bytes_read() -> Result<u64> {
     Ok(field("/proc/self/io", "read_bytes")?.parse()?)
+}
+
+/// What this process has written to devices, or left in the page cache to be written.
+pub fn device_bytes_written() -> Result<u64> {
+    Ok(field("/proc/self/io", "write_bytes")?.parse()?)
+}
+
+/// The disk space of the files under `dir`.
+pub fn allocated_bytes(dir: &Path) -> u64 {
+    let entries = walkdir::WalkDir::new(dir).into_iter().flatten();
+    entries.flat_map(|entry| entry.metadata()).map(|it| it.blocks() * 512).sum()
 }
 
 pub fn peak_resident_mib() -> Result<f64> {

@@ -7,6 +7,7 @@ mod report;
 mod results;
 mod rounds;
 mod stores;
+mod trial;
 mod workloads;
 
 use std::fs;
@@ -63,7 +64,7 @@ struct Args {
 fn main() -> Result<()> {
     let args = Args::parse();
     if let Some(trial) = &args.trial {
-        println!("{}", serde_json::to_string(&stores::run(&serde_json::from_str(trial)?)?)?);
+        println!("{}", serde_json::to_string(&trial::run(&serde_json::from_str(trial)?)?)?);
         return Ok(());
     }
     let results = match &args.load[..] {

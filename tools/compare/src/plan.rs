@@ -12,6 +12,8 @@ pub const MIB: usize = 1 << 20;
 /// blockyard's shards, fio's jobs, and the CPUs that every contender is confined to.
 pub const CORES: usize = 2;
 pub const IN_FLIGHT: usize = 64;
+/// The values in the rows of memory hits.
+pub const HIT_KEYS: usize = 100_000;
 /// Puts go on past the set until their time is up, but to no more than this many sets in all.
 pub const MOST_SETS: usize = 6;
 
@@ -39,6 +41,7 @@ pub enum Row {
     Miss,
     MemoryPut,
     Mixed,
+    Steady,
     Bulk,
     Shards,
 }
@@ -49,6 +52,7 @@ pub enum Contender {
     ShardLocal,
     Blocking,
     Buffered,
+    NearlyFull,
     OneShard,
     #[value(name = "fio-1")]
     Fio1,
@@ -76,6 +80,7 @@ pub enum Workload {
     Durable,
     Hits,
     Mixed,
+    Steady,
     Bulk,
     Shards,
 }
@@ -101,6 +106,11 @@ impl Scale {
     pub fn memory_bytes(self) -> usize {
         self.set_bytes / 8
     }
+
+    /// The data of the rows that overwrite it several times.
+    pub fn overwritten_bytes(self) -> usize {
+        self.set_bytes / 2
+    }
 }
 
 impl Row {
@@ -121,6 +131,7 @@ impl Row {
             Self::Hit1 => "Memory hit, one thread",
             Self::Hit2 => "Memory hit, two threads",
             Self::Mixed => "70% get, 30% put",
+            Self::Steady => "Steady state",
             Self::Shards => "Two shards against one",
         }
     }
@@ -141,6 +152,7 @@ impl Row {
             Self::Hit1 | Self::Hit2 | Self::Miss => vec![Blockyard, QuickCache, FoyerMemory, Moka],
             Self::MemoryPut => vec![Blockyard, ShardLocal, QuickCache, FoyerMemory, Moka],
             Self::Mixed => [&[Blockyard, Buffered], peers].concat(),
+            Self::Steady => vec![Blockyard, NearlyFull, FoyerUring, FoyerPsync, Fjall, Rocksdb],
             Self::Bulk => vec![Blockyard],
             Self::Shards => vec![ShardLocal, OneShard],
         }
@@ -157,6 +169,7 @@ impl Row {
             Self::Hit1 | Self::Hit2 | Self::Miss | Self::MemoryPut => Workload::Hits,
             Self::Bulk => Workload::Bulk,
             Self::Mixed => Workload::Mixed,
+            Self::Steady => Workload::Steady,
             Self::Shards => Workload::Shards,
         }
     }
@@ -173,7 +186,7 @@ impl Contender {
             Self::ShardLocal => "blockyard (shard-local)",
             Self::Blocking => "blockyard (blocking I/O)",
             Self::Buffered => "blockyard (page cache)",
-
+            Self::NearlyFull => "blockyard (80% of a quota)",
             Self::OneShard => "one shard",
             Self::Fio1 => "fio (depth 1)",
 

@@ -95,6 +95,7 @@ fn targets(row: Row) -> Vec<Target> {
                 [direct, of(Buffered, metric, &[Fjall, Files], bound)]
             })
             .collect(),
+        Row::Steady => Vec::new(),
         Row::Shards => vec![of(ShardLocal, Rate, &[OneShard], 1.7)],
     }
 }

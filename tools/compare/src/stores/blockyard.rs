@@ -24,7 +24,13 @@ impl Blockyard {
             .io(if variant == Contender::Blocking { IoMode::Blocking } else { IoMode::Uring })
             .direct_io(variant != Contender::Buffered);
         let (config, level) = match setup.role {
-            Role::Disk => (config.persistent(SyncMode::OnFlush), StorageLevel::DiskOnly),
+            Role::Overwritten if variant == Contender::NearlyFull => {
+                let config = config.disk_quota(setup.data_bytes as u64 / 4 * 5);
+                (config.persistent(SyncMode::OnFlush), StorageLevel::DiskOnly)
+            }
+            Role::Disk | Role::Overwritten => {
+                (config.persistent(SyncMode::OnFlush), StorageLevel::DiskOnly)
+            }
             Role::Durable => (config.persistent(SyncMode::Always), StorageLevel::DiskOnly),
             // With the default segments, so small a set would hardly ever be due for compaction.
             Role::Tiered => {

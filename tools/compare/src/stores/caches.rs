@@ -7,7 +7,7 @@ use anyhow::Result;
 use bytes::Bytes;
 
 use super::{Check, Found, Setup, Store};
-use crate::workloads::HIT_KEYS;
+use crate::plan::HIT_KEYS;
 
 #[derive(Clone)]
 pub struct ByLength;

@@ -33,8 +33,12 @@ pub struct Foyer {
 
 impl Foyer {
     pub async fn open(setup: Setup, variant: Contender) -> Result<Self> {
-        // It makes room by evicting, which would lose values, so it gets more than it can fill.
-        let capacity = (setup.memory_bytes * 64).max(4096 * MIB);
+        // It makes room by evicting, which loses values. So it gets more than it can fill, unless the
+        // row is about making room.
+        let capacity = match setup.role {
+            Role::Overwritten => (setup.data_bytes / 2 * 5).max(256 * MIB),
+            _ => (setup.memory_bytes * 64).max(4096 * MIB),
+        };
         let device =
             FsDeviceBuilder::new(&setup.dir).with_capacity(capacity).with_direct(true).build()?;
         let buffer_bytes = setup.buffer_bytes() / CORES;

@@ -1,21 +1,18 @@
 //! The contenders behind one interface, each tuned in its own file.
 
-mod blockyard;
-mod caches;
-mod files;
-mod fjall;
-mod foyer;
-mod rocksdb;
+pub mod blockyard;
+pub mod caches;
+pub mod files;
+pub mod fjall;
+pub mod foyer;
+pub mod rocksdb;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use bytes::{Buf, Bytes};
 
-use crate::plan::{Contender, MIB, Trial};
-use crate::results::Figure;
-use crate::workloads::{self, hits, measure};
+use crate::plan::MIB;
 
 /// What a workload asks of a store.
 #[derive(Clone)]
@@ -24,6 +21,8 @@ pub struct Setup {
     pub role: Role,
     /// The size of the cache.
     pub memory_bytes: usize,
+    /// The size of the data in the role `Overwritten`.
+    pub data_bytes: usize,
 }
 
 impl Setup {
@@ -39,6 +38,8 @@ pub enum Role {
     Disk,
     /// As `Disk`, but a value is durable when its put returns.
     Durable,
+    /// As `Disk`, but values are replaced all the time, and the store must reclaim their space.
+    Overwritten,
     /// Values are in the cache or on disk, and never need to be durable.
     Tiered,
     /// Values are only in memory.
@@ -96,25 +97,3 @@ pub trait Check: Send {
 
 /// `None` for a missing value, and otherwise what the check said.
 pub type Found = Option<bool>;
-
-/// Measures one contender on one workload.
-#[tokio::main]
-pub async fn run(trial: &Trial) -> Result<Vec<Figure>> {
-    use Contender::*;
-    let (contender, setup) = (trial.contender, workloads::setup(trial));
-    match contender {
-        Blockyard | ShardLocal | Blocking | Buffered | OneShard => {
-            measure(trial, blockyard::Blockyard::open(setup, contender).await?).await
-        }
-        FoyerUring | FoyerPsync => {
-            measure(trial, foyer::Foyer::open(setup, contender).await?).await
-        }
-        Fjall => measure(trial, fjall::Fjall::open(setup)?).await,
-        Rocksdb => measure(trial, rocksdb::Rocksdb::open(setup)?).await,
-        Files => measure(trial, files::Files::open(setup)?).await,
-        FoyerMemory => hits(trial, &Arc::new(caches::foyer(setup))).await,
-        QuickCache => hits(trial, &Arc::new(caches::quick_cache(setup))).await,
-        Moka => hits(trial, &Arc::new(caches::moka(setup))).await,
-        Fio1 | Fio64 | Fio128 | FioVerify => bail!("fio is a program of its own"),
-    }
-}

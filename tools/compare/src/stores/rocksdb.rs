@@ -50,9 +50,9 @@ impl Rocksdb {
         options.set_enable_blob_files(true);
         options.set_min_blob_size(KIB as u64);
         options.set_blob_compaction_readahead_size(2 * MIB as u64);
-        // Only this role overwrites. Elsewhere, collection would move live blobs for nothing.
+        // Only these roles overwrite. Elsewhere, collection would move live blobs for nothing.
+        options.set_enable_blob_gc(matches!(setup.role, Role::Tiered | Role::Overwritten));
         if setup.role == Role::Tiered {
-            options.set_enable_blob_gc(true);
             options.set_blob_cache(&cache);
         }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 
 use super::data::Data;
 use super::disk::fill;
-use super::driver::{Op, Until, play};
+use super::driver::{Op, Until, micros, play};
 use crate::plan::{Row, Trial};
 use crate::results::{Figure, Metric};
 use crate::stores::Store;
@@ -21,12 +21,8 @@ pub async fn gets_beside_scans<S: Store>(trial: &Trial, store: &Arc<S>) -> Resul
     store.flush().await?;
     let worst_get = async |seed| {
         let gets = data.shuffled(seed).into_iter().map(Op::Get);
-        anyhow::Ok(
-            play(store, data, gets, 1, Until::Elapsed(trial.scale.time_box))
-                .await?
-                .0
-                .get_micros(1.0),
-        )
+        let (tally, _) = play(store, data, gets, 1, Until::Elapsed(trial.scale.time_box)).await?;
+        anyhow::Ok(micros(&tally.hits, 1.0))
     };
     let quiet = worst_get(2).await?;
     let scans = async {

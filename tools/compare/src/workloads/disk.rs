@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 use super::data::{Data, shuffled};
-use super::driver::{Op, Tally, Until, play};
+use super::driver::{Op, Tally, Until, micros, play};
 use crate::host;
 use crate::plan::{CORES, Contender, IN_FLIGHT, KIB, MIB, MOST_SETS, Row, Trial};
 use crate::results::{Figure, Metric};
@@ -34,8 +34,8 @@ pub async fn put_then_get<S: Store>(
             let read_gib = (gets.hits.len() * block_bytes as u64) as f64 / f64::from(1 << 30);
             figures.extend([
                 (row, Metric::Rate, gets.rate()),
-                (row, Metric::Latency, gets.get_micros(0.5)),
-                (row, Metric::P99, gets.get_micros(0.99)),
+                (row, Metric::Latency, micros(&gets.hits, 0.5)),
+                (row, Metric::P99, micros(&gets.hits, 0.99)),
                 (row, Metric::Cpu, gets.cpu.as_secs_f64() / read_gib),
             ]);
         }

@@ -38,8 +38,8 @@ pub enum Until {
 
 /// What the callers did.
 pub struct Tally {
-    pub puts: u64,
-    /// Gets that gave the right value, each with its latency in nanoseconds.
+    /// The latencies in nanoseconds of the puts, and of the gets that gave the right value.
+    pub puts: Histogram<u64>,
     pub hits: Histogram<u64>,
     pub misses: u64,
     pub elapsed: Duration,
@@ -49,12 +49,12 @@ pub struct Tally {
 impl Tally {
     pub fn new() -> Self {
         let hits = Histogram::new(2).expect("two digits are supported");
-        Self { puts: 0, hits, misses: 0, elapsed: Duration::ZERO, cpu: Duration::ZERO }
+        Self { puts: hits.clone(), hits, misses: 0, elapsed: Duration::ZERO, cpu: Duration::ZERO }
     }
 
     pub fn add(&mut self, other: &Self) {
         self.hits += &other.hits;
-        self.puts += other.puts;
+        self.puts += &other.puts;
         self.misses += other.misses;
         self.elapsed += other.elapsed;
         self.cpu += other.cpu;
@@ -62,17 +62,17 @@ impl Tally {
 
     /// Operations per second, not counting gets that found nothing.
     pub fn rate(&self) -> f64 {
-        (self.puts + self.hits.len()) as f64 / self.elapsed.as_secs_f64()
+        (self.puts.len() + self.hits.len()) as f64 / self.elapsed.as_secs_f64()
     }
 
     /// The share of gets that found their value.
     pub fn read_back(&self) -> f64 {
         self.hits.len() as f64 / (self.hits.len() + self.misses).max(1) as f64
     }
+}
 
-    pub fn get_micros(&self, quantile: f64) -> f64 {
-        self.hits.value_at_quantile(quantile) as f64 / 1e3
-    }
+pub fn micros(latencies: &Histogram<u64>, quantile: f64) -> f64 {
+    latencies.value_at_quantile(quantile) as f64 / 1e3
 }
 
 /// Operations that several callers take in turn. It is aligned so that shards share no cache line.
@@ -188,7 +188,8 @@ impl<S: Store> Play<S> {
             match op {
                 Op::Put(number) => {
                     self.store.put(key, self.data.value(number)).await?;
-                    (now, tally.puts) = (Instant::now(), tally.puts + 1);
+                    let asked = std::mem::replace(&mut now, Instant::now());
+                    tally.puts.record((now - asked).as_nanos() as u64)?;
                 }
                 Op::Get(number) => {
                     let found = self.store.get(key, self.data.expected(number)).await?;

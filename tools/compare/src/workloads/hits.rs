@@ -12,11 +12,10 @@ use rand::RngExt;
 
 use super::data::{Data, random, shuffled};
 use super::driver::{Op, Until, play};
-use crate::plan::{KIB, Row, Trial};
+use crate::plan::{HIT_KEYS, KIB, Row, Trial};
 use crate::results::{Figure, Metric};
 use crate::stores::{Check, Found, Store};
 
-pub const HIT_KEYS: usize = 100_000;
 const VALUE_BYTES: usize = KIB;
 const GETS_PER_CLOCK_READ: u32 = 1024;
 
@@ -80,7 +79,7 @@ async fn puts_per_second<S: Store>(
     let flush = Instant::now();
     store.flush().await?;
     store.settle()?;
-    Ok(tally.puts as f64 / (tally.elapsed + flush.elapsed()).as_secs_f64())
+    Ok(tally.puts.len() as f64 / (tally.elapsed + flush.elapsed()).as_secs_f64())
 }
 
 async fn gets_per_second(

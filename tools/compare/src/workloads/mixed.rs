@@ -9,7 +9,7 @@ use rand_distr::Zipf;
 
 use super::data::{Data, random};
 use super::disk::fill;
-use super::driver::{Op, Until, play};
+use super::driver::{Op, Until, micros, play};
 use crate::host;
 use crate::plan::{IN_FLIGHT, KIB, Row, Trial};
 use crate::results::{Figure, Metric};
@@ -22,7 +22,7 @@ const TIERED_VALUE_BYTES: usize = 16 * KIB;
 const MEMORY_KEYS: usize = 16_384;
 
 pub async fn while_compacting<S: Store>(trial: &Trial, store: &Arc<S>) -> Result<Vec<Figure>> {
-    let count = trial.scale.set_bytes / 2 / TIERED_VALUE_BYTES;
+    let count = trial.scale.overwritten_bytes() / TIERED_VALUE_BYTES;
     let data = Data::new(count, TIERED_VALUE_BYTES);
     fill(store, data, data.shuffled(1)).await?;
     // Random overwrites leave garbage in every file, so that compaction is due from the start.
@@ -38,7 +38,7 @@ pub async fn while_compacting<S: Store>(trial: &Trial, store: &Arc<S>) -> Result
     let (tally, _) = play(store, data, script, IN_FLIGHT, until).await?;
     let mut figures = vec![
         (Row::Mixed, Metric::Rate, tally.rate()),
-        (Row::Mixed, Metric::P99, tally.get_micros(0.99)),
+        (Row::Mixed, Metric::P99, micros(&tally.hits, 0.99)),
         (Row::Mixed, Metric::ReadBack, 100.0 * tally.read_back()),
         (Row::Mixed, Metric::Resident, host::peak_resident_mib()?),
     ];

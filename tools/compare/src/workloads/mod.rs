@@ -6,12 +6,13 @@ mod disk;
 mod driver;
 mod hits;
 mod mixed;
+mod steady;
 
 use std::sync::Arc;
 
 use anyhow::Result;
 
-pub use self::hits::{HIT_KEYS, hits};
+pub use self::hits::hits;
 use crate::plan::{MIB, Trial, Workload};
 use crate::results::Figure;
 use crate::stores::{Role, Setup, Store};
@@ -24,10 +25,16 @@ pub fn setup(trial: &Trial) -> Setup {
         Workload::PutThenGet { .. } | Workload::LonePuts | Workload::Bulk => Role::Disk,
         Workload::Durable => Role::Durable,
         Workload::Mixed => Role::Tiered,
+        Workload::Steady => Role::Overwritten,
         Workload::Hits | Workload::Shards => Role::Memory,
     };
     let memory_bytes = if role == Role::Memory { ROOMY_MEMORY } else { trial.scale.memory_bytes() };
-    Setup { dir: trial.dir.clone(), role, memory_bytes }
+    Setup {
+        dir: trial.dir.clone(),
+        role,
+        memory_bytes,
+        data_bytes: trial.scale.overwritten_bytes(),
+    }
 }
 
 pub async fn measure(trial: &Trial, store: impl Store) -> Result<Vec<Figure>> {
@@ -41,6 +48,7 @@ pub async fn measure(trial: &Trial, store: impl Store) -> Result<Vec<Figure>> {
         Workload::LonePuts => disk::lone_puts(trial, &store).await,
         Workload::Bulk => bulk::gets_beside_scans(trial, &store).await,
         Workload::Mixed => mixed::while_compacting(trial, &store).await,
+        Workload::Steady => steady::after_overwrites(trial, &store).await,
         Workload::Shards => mixed::in_memory(trial, &store).await,
     };
     // The process is about to end and its files to be deleted, so a tidy close only wastes time.
