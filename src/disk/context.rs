@@ -104,6 +104,11 @@ impl Context {
         self.next_counter.get().saturating_sub(since)
     }
 
+    /// The size that new segments grow to, with the space that is free now.
+    pub fn full_segment_size(&self) -> u64 {
+        self.settings.segment_size.min(self.dirs.space.segment_limit())
+    }
+
     pub fn add_segment(&self, file: Arc<SegmentFile>, phase: Phase, len: u64) -> Rc<Segment> {
         let mut segments = self.segments.borrow_mut();
         let slot = segments.vacant_entry();

@@ -98,12 +98,8 @@ impl Log {
             return Ok(());
         }
         let outcomes = join_all(self.writers().map(LogWriter::commit)).await;
-        let is_healthy = |(dir, _): &(usize, _)| self.ctx.dirs.failure(*dir).is_none();
-        (0..self.changes.len())
-            .cycle()
-            .zip(outcomes)
-            .filter(is_healthy)
-            .try_for_each(|(_, outcome)| outcome)
+        let is_healthy = |(it, _): &(&LogWriter, _)| self.ctx.dirs.failure(it.dir).is_none();
+        self.writers().zip(outcomes).filter(is_healthy).try_for_each(|(_, outcome)| outcome)
     }
 
     pub(super) async fn commit_change(&self, dir: usize) -> Result<()> {

@@ -64,7 +64,7 @@ struct Buffering {
 
 pub(in crate::disk) struct LogWriter {
     ctx: Rc<Context>,
-    dir: usize,
+    pub(super) dir: usize,
     contents: Contents,
     buffering: Buffering,
     state: RefCell<State>,
@@ -643,8 +643,7 @@ impl LogWriter {
         // The puts that have claimed space in the old segment may be appended to the new one.
         let least = least
             + Some(self.grant.promised()).filter(|&it| it > 0).map_or(0, |it| it + 2 * PAGE as u64);
-        let most = ctx.settings.segment_size.min(ctx.dirs.space.segment_limit());
-        let usual = FIRST_SEGMENT_BYTES.max(SEGMENT_GROWTH * last).min(most);
+        let usual = FIRST_SEGMENT_BYTES.max(SEGMENT_GROWTH * last).min(ctx.full_segment_size());
         let prepare = async {
             let (allocator, lens) = (&ctx.allocator, least..=usual);
             let borrowed =

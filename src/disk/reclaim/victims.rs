@@ -105,7 +105,7 @@ impl<'a> Candidates<'a> {
     /// Small segments in `dir` that are worth merging. None is more than half of them all, so a record is
     /// copied only as often as its segment can double.
     pub fn small_segments(mut self, dir: usize) -> Vec<Rc<Segment>> {
-        let full_size = self.ctx.settings.segment_size.min(self.ctx.dirs.space.segment_limit());
+        let full_size = self.ctx.full_segment_size();
         self.segments.retain(|it| it.file.dir == dir && it.len.get() < full_size / SMALL_FRACTION);
         self.segments.sort_by_key(|segment| segment.len.get());
         let (mut total, mut count) = (0, 0);
