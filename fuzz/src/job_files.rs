@@ -16,7 +16,7 @@ pub static TARGET: Target = Target {
             include_str!("../../tools/cli/jobs/stream.fio"),
             "[a]\ninclude depth.inc\nsize=(${SIXTEEN}k*$ncpus)\nbssplit=1k/50:4k\nrate=1m,2m",
         ];
-        let options = job::options::names().map(|name| format!("[a]\nsize=1m\n{name}=1"));
+        let options = job::names::all().map(|name| format!("[a]\nsize=1m\n{name}=1"));
         seeds.into_iter().map(String::from).chain(options).map(String::into_bytes).collect()
     },
 };

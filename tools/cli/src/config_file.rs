@@ -22,6 +22,7 @@ const KEPT_STORE_KEYS: [&str; 6] =
 #[derive(Clone)]
 pub struct ConfigFile {
     pub dirs: Vec<PathBuf>,
+    pub has_quota: bool,
     pub for_kept_store: Config,
     pub for_temporary_store: Config,
 }
@@ -43,6 +44,7 @@ impl ConfigFile {
         // A service's own file must serve, and a command has nowhere to publish metrics.
         table.get_mut().remove("metrics");
         let dirs = table.get_ref().get("dirs").cloned();
+        let has_quota = table.get_ref().contains_key("disk_quota");
         let mut without = |keys: &[&str]| {
             keys.iter().for_each(|key| drop(table.get_mut().remove(*key)));
             Config::deserialize(table.clone().into_deserializer())
@@ -50,6 +52,7 @@ impl ConfigFile {
         drop(without(&[])?);
         Ok(Self {
             dirs: dirs.map_or(Ok(Vec::new()), |dirs| Vec::deserialize(dirs.into_deserializer()))?,
+            has_quota,
             for_kept_store: without(&["dirs"])?,
             for_temporary_store: without(&KEPT_STORE_KEYS)?,
         })

@@ -13,9 +13,11 @@ mod store;
 mod time;
 mod tree;
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use nix::sys::signal::{SigSet, Signal};
 
 /// A block store for Linux: immutable blocks of bytes, by id, on local disks
@@ -39,7 +41,8 @@ fn main() -> ExitCode {
         Err(error) if output::is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             output::tell(format_args!("{error:#}"));
-            ExitCode::FAILURE
+            // That is fio's status after a signal.
+            if error.is::<bench::signals::Interrupted>() { 128.into() } else { ExitCode::FAILURE }
         }
     }
 }
@@ -47,8 +50,19 @@ fn main() -> ExitCode {
 fn run() -> anyhow::Result<()> {
     // A write past `ulimit -f` then fails like any other. Every later thread inherits this.
     SigSet::from(Signal::SIGXFSZ).thread_block()?;
-    match Cli::try_parse() {
-        Ok(cli) => cli.command.run(),
+    let mut arguments = Vec::from_iter(std::env::args_os());
+    let is_named_fio = arguments.first().is_some_and(|name| Path::new(name).ends_with("fio"));
+    if is_named_fio {
+        arguments.splice(..1, ["blockyard", "bench"].map(OsString::from));
+    }
+    if arguments.get(1).is_some_and(|command| command == "bench") {
+        let (given, mut command) = (arguments.split_off(2), Cli::command());
+        command.build();
+        let bench = command.find_subcommand("bench").expect("it is one of the commands");
+        arguments.extend(bench::arguments::normalize(given, bench)?);
+    }
+    match Cli::try_parse_from(arguments) {
+        Ok(cli) => cli.command.run(is_named_fio),
         Err(usage) if usage.use_stderr() => usage.exit(),
         Err(help) => Ok(help.print().map_err(output::stdout_error)?),
     }
@@ -56,8 +70,6 @@ fn run() -> anyhow::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     #[test]

@@ -63,6 +63,10 @@ impl StoreArgs {
             .scratch()
     }
 
+    pub fn has_quota(&self) -> bool {
+        self.disk_quota.is_some() || self.config_file.as_ref().is_some_and(|file| file.has_quota)
+    }
+
     pub fn has_dirs(&self) -> bool {
         !self.dirs().is_empty()
     }

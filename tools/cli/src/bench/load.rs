@@ -6,43 +6,54 @@ use std::path::{Path, PathBuf};
 use std::{env, thread};
 
 use anyhow::{Context, Result, ensure};
+use walkdir::WalkDir;
 
-use super::job::syntax::{self, MAX_TEXT_BYTES, Section, Surroundings};
-use super::job::{Plan, options};
+use super::job::syntax::{self, Location, MAX_TEXT_BYTES, Section, Surroundings};
+use super::job::{MAX_FILES, Plan, names};
+use super::place::Place;
 use crate::stdio::Blocking;
 
 /// The workload that runs when no job is given.
 const BUILT_IN: &str = include_str!("../../jobs/quick.fio");
 
-struct Host;
+struct Host<'a> {
+    place: &'a Place,
+    /// The built-in jobs mean no file that the working directory happens to have.
+    is_built_in: bool,
+}
 
 /// Options as they were given on the command line, in order.
 pub type Options = Vec<(String, Option<String>)>;
 
 /// Our own options alone make no job: they apply to the built-in ones.
 pub fn is_built_in(files: &[PathBuf], given: &Options) -> bool {
-    files.is_empty() && given.iter().all(|(name, _)| options::is_among(name, options::EXTRAS))
+    files.is_empty() && given.iter().all(|(name, _)| names::is_among(name, names::EXTRAS))
 }
 
-pub fn plan(files: &[PathBuf], mut given: Options, chosen: &[String]) -> Result<Plan> {
-    let mut sources = Vec::new();
-    if is_built_in(files, &given) {
-        sources.push(syntax::sections_of_file("quick.fio".as_ref(), BUILT_IN.as_bytes(), &Host)?);
+pub fn plan(
+    files: &[PathBuf],
+    mut given: Options,
+    chosen: &[String],
+    place: &Place,
+) -> Result<Plan> {
+    let (host, mut sources) = (Host { place, is_built_in: is_built_in(files, &given) }, Vec::new());
+    if host.is_built_in {
+        sources.push(syntax::sections_of_file("quick.fio".as_ref(), BUILT_IN.as_bytes(), &host)?);
     } else if files.is_empty() && given.iter().all(|(name, _)| name != "name") {
         given.insert(0, ("name".to_owned(), Some("job".to_owned())));
     }
     sources.insert(0, syntax::sections_of_options(given));
     for file in files {
-        sources.push(sections_of(file)?);
+        sources.push(sections_of(file, &host)?);
     }
-    Plan::new(&sources, chosen, &Host)
+    Plan::new(&sources, chosen, &host)
 }
 
-fn sections_of(path: &Path) -> Result<Vec<Section>> {
+fn sections_of(path: &Path, host: &Host) -> Result<Vec<Section>> {
     let contents =
         if path == "-" { read(Blocking(io::stdin())) } else { File::open(path).and_then(read) };
     let contents = contents.with_context(|| format!("cannot read the job file {path:?}"))?;
-    syntax::sections_of_file(path, &contents, &Host)
+    syntax::sections_of_file(path, &contents, host)
 }
 
 /// One byte more than is allowed, at most, so that the parser can tell.
@@ -52,7 +63,7 @@ fn read(source: impl Read) -> io::Result<Vec<u8>> {
     Ok(contents)
 }
 
-impl Surroundings for Host {
+impl Surroundings for Host<'_> {
     /// As in fio, the working directory comes before the including file's.
     fn include(&self, from: &Path, name: &str) -> Result<(PathBuf, Vec<u8>)> {
         let path = if Path::new(name).exists() { name.into() } else { from.with_file_name(name) };
@@ -60,6 +71,22 @@ impl Surroundings for Host {
         ensure!(path.metadata().with_context(cannot)?.is_file(), "{name:?} is not a regular file");
         let contents = File::open(&path).and_then(read).with_context(cannot)?;
         Ok((path, contents))
+    }
+
+    fn locate(&self, path: &Path) -> Result<Location> {
+        match self.place.0.first().filter(|_| self.is_built_in) {
+            Some(folder) => {
+                Ok(Location { path: path.into(), folder: folder.clone(), ..Location::default() })
+            }
+            None => self.place.locate(path),
+        }
+    }
+
+    fn files_under(&self, directory: &Path) -> Result<Vec<PathBuf>> {
+        let entries = WalkDir::new(directory).sort_by_file_name().into_iter();
+        let files = entries.filter(|it| it.as_ref().map_or(true, |it| it.file_type().is_file()));
+        let paths = files.take(MAX_FILES as usize + 1).map(|it| Ok(it?.into_path()));
+        paths.collect::<Result<_>>().with_context(|| format!("cannot list {directory:?}"))
     }
 
     fn variable(&self, name: &str) -> Option<String> {
@@ -88,5 +115,5 @@ pub fn plan_of(options: &str) -> Plan {
         Some((name, value)) => (name.to_owned(), Some(value.to_owned())),
         None => (option.to_owned(), None),
     };
-    plan(&[], options.split(' ').map(split).collect(), &[]).unwrap()
+    plan(&[], options.split(' ').map(split).collect(), &[], &Place(Vec::new())).unwrap()
 }

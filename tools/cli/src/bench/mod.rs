@@ -1,6 +1,7 @@
 //! Benchmarks in fio's terms: [`job`] files become a plan, which is [`run`] on temporary stores, for
 //! one of fio's [`report`]s or to [`compare`] with fio itself.
 
+pub mod arguments;
 pub mod compare;
 pub mod job;
 pub mod load;

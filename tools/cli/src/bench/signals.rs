@@ -1,9 +1,9 @@
 //! The callers' runtime, on which a signal becomes an error, so that data is deleted on the way out.
 
 use std::cell::RefCell;
-use std::fs;
+use std::{fmt, fs};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use futures_util::future::select_all;
 use tokio::runtime::{Handle, Runtime};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -12,6 +12,17 @@ pub struct Interruptible {
     runtime: Runtime,
     signals: RefCell<Vec<Signal>>,
 }
+
+#[derive(Debug)]
+pub struct Interrupted;
+
+impl fmt::Display for Interrupted {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("interrupted")
+    }
+}
+
+impl std::error::Error for Interrupted {}
 
 impl Interruptible {
     pub fn new() -> Result<Self> {
@@ -34,7 +45,7 @@ impl Interruptible {
         self.runtime.block_on(async {
             tokio::select! {
                 biased;
-                _ = any => bail!("interrupted"),
+                _ = any => Err(Interrupted.into()),
                 outcome = work => outcome,
             }
         })

@@ -32,7 +32,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(self) -> anyhow::Result<()> {
+    pub fn run(self, is_named_fio: bool) -> anyhow::Result<()> {
         match self {
             Self::Put(args) => put::run(args),
             Self::Get(args) => get::run(args),
@@ -45,7 +45,7 @@ impl Command {
             Self::Repair(args) => repair::run(args),
             Self::Compact(args) => compact::run(args),
             Self::Doctor(args) => doctor::run(args),
-            Self::Bench(args) => bench::run(args),
+            Self::Bench(args) => bench::run(args, is_named_fio),
             Self::Stream(args) => stream::run(args),
         }
     }

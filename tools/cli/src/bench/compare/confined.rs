@@ -1,6 +1,6 @@
 //! The copy of some jobs that fio is given.
 //!
-//! It is written from the plan, and holds only numbers and words of our own. No name or path from a
+//! It is written from the plan, and holds only numbers and fio's own words. No name or path from a
 //! job file reaches fio, so it can touch nothing outside its working directory.
 
 use std::collections::BTreeSet;
@@ -8,37 +8,40 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use super::PERCENTILES;
-use crate::bench::job::{Distribution, Extent, FileOrder, Instance, Job, Plan, Stage, WRITE};
+use crate::bench::job::{Amount, Extent, File, Instance, Job, Stage, WRITE};
 use crate::bench::run::meter::slot_of;
 
 /// fio's lines are too short to name many more.
 pub const MAX_FILES: usize = 512;
 
-struct JobFile {
+struct JobFile<'a> {
     text: String,
-    folders: usize,
+    files: &'a [File],
+    folders_per_place: usize,
 }
 
-/// Files are dealt to folders named `0`, `1` and so on. Each job is a group named by [`name_of`].
-pub fn job_file(plan: &Plan, stages: &[Stage], folders: usize) -> String {
-    let mut copy = JobFile { text: "[global]\n".to_owned(), folders };
+/// Files are dealt to folders named `0`, `1` and so on, place after place. Each job is a group named
+/// by [`name_of`].
+pub fn job_file(stages: &[Stage], folders_per_place: usize) -> String {
+    let files = &stages[0].files;
+    let mut copy = JobFile { text: "[global]\n".to_owned(), files, folders_per_place };
     // The latency of a call includes its submission.
     copy.text += "group_reporting\nlat_percentiles=1\nclat_percentiles=0\nper_job_logs=0\n";
     copy.text += "thread\ndisk_util=0\nverify_state_save=0\n";
     copy.set("percentile_list", list(PERCENTILES, ":"));
 
     // fio lays out no file that a writer has created, and reads its holes without the device.
-    let writers = stages.iter().flatten().filter(|it| !it.job.needs_layout());
+    let writers = stages.iter().flat_map(|it| &it.instances).filter(|it| !it.job.needs_layout());
     let mut sparse = BTreeSet::from_iter(writers.flat_map(|it| &it.extents).map(|it| it.file));
-    for stage in stages {
-        for extent in stage.iter().filter(|it| it.job.needs_layout()).flat_map(|it| &it.extents) {
+    for Stage { instances, .. } in stages {
+        for extent in instances.iter().filter(|it| it.lays_out).flat_map(|it| &it.extents) {
             if sparse.remove(&extent.file) {
-                copy.add_layout(extent.file, plan.files[extent.file].size);
+                copy.add_layout(extent.file);
             }
         }
-        for (index, instance) in stage.iter().enumerate() {
+        for (index, instance) in instances.iter().enumerate() {
             copy.add(instance, index == 0);
-            let filled = instance.extents.iter().filter(|it| fills(instance, it, plan));
+            let filled = instance.extents.iter().filter(|it| fills(instance, it, &files[it.file]));
             filled.for_each(|extent| _ = sparse.remove(&extent.file));
         }
     }
@@ -50,19 +53,22 @@ pub fn name_of(instance: &Instance) -> String {
 }
 
 /// Whether an instance is sure to write the whole of an extent's file.
-fn fills(Instance { job, .. }: &Instance, extent: &Extent, plan: &Plan) -> bool {
-    let size = plan.files[extent.file].size;
-    let is_cut_short =
-        job.runtime.is_some() || job.io_size.or(job.number_ios).is_some() || job.filesize.is_some();
-    job.directions == [false, true]
+fn fills(Instance { job, .. }: &Instance, extent: &Extent, file: &File) -> bool {
+    let size = file.blocks * file.block_size;
+    let is_cut_short = job.runtime.is_some()
+        || job.io_size.is_some()
+        || job.number_ios.is_some()
+        || job.filesize.is_some();
+    job.writes()
+        && job.directions == [false, true]
         && job.uses_blocks()
-        && (!job.is_random || job.uses_map())
+        && !job.revisits()
         && !is_cut_short
         && extent.len == size
         && size.is_multiple_of(job.least_size())
 }
 
-impl JobFile {
+impl JobFile<'_> {
     fn set(&mut self, name: &str, value: impl Display) {
         self.text += &format!("{name}={value}\n");
     }
@@ -72,10 +78,12 @@ impl JobFile {
     }
 
     fn path(&self, file: usize) -> String {
-        format!("{}/f{file}", file % self.folders)
+        let folders = self.folders_per_place;
+        format!("{}/f{file}", self.files[file].place * folders + file % folders)
     }
 
-    fn add_layout(&mut self, file: usize, size: u64) {
+    fn add_layout(&mut self, file: usize) {
+        let size = self.files[file].blocks * self.files[file].block_size;
         self.text += "[layout]\nstonewall\nrw=write\nend_fsync=1\n";
         self.set("filename", self.path(file));
         self.set("size", size);
@@ -93,7 +101,7 @@ impl JobFile {
         self.set("ioengine", job.ioengine.name());
         self.set("iodepth", job.depth());
         // Offloaded submission can hang fio's asynchronous engines.
-        for (name, value) in job.hints.iter().filter(|hint| hint.0 != "io_submit_mode") {
+        for (name, value) in job.verbatim.iter().filter(|option| option.0 != "io_submit_mode") {
             self.set(name, if value.is_empty() { "1" } else { value });
         }
         if job.exitall {
@@ -105,7 +113,8 @@ impl JobFile {
 
         self.set("filename", list(instance.extents.iter().map(|it| self.path(it.file)), ":"));
         self.set("offset", instance.extents[0].start);
-        self.set("size", job.size.unwrap_or(instance.size()));
+        let whole = instance.extents.iter().map(|it| it.len).sum();
+        self.set("size", job.size_bytes().unwrap_or(whole));
         self.set_some("filesize", job.filesize.map(|(least, most)| format!("{least}-{most}")));
         self.add_pattern(job);
         self.add_times(job);
@@ -118,40 +127,35 @@ impl JobFile {
         self.set("end_fsync", u8::from(job.end_fsync));
         self.set_some("sync", job.sync);
         // fio can verify only what it has itself written with headers.
-        self.set_some("verify", job.verify.filter(|_| job.directions[WRITE]));
+        let verify = job.verify.map(|it| if it.starts_with("pattern") { "crc32c" } else { it });
+        self.set_some("verify", verify.filter(|_| job.directions[WRITE]));
+        let pattern = list(job.buffers.pattern.iter().take(512).map(|it| format!("{it:02x}")), "");
+        self.set_some("buffer_pattern", (!pattern.is_empty()).then(|| format!("0x{pattern}")));
         self.set("do_verify", u8::from(job.do_verify));
     }
 
     fn add_pattern(&mut self, job: &Job) {
-        self.set("rw", job.rw());
         self.set("rwmixread", job.read_share);
-        if job.sizes[WRITE].split.is_empty() {
+        if job.sizes.iter().all(|it| it.split.is_empty()) {
             self.set(
                 "bsrange",
                 list(job.sizes.iter().map(|it| format!("{}-{}", it.least, it.most)), ","),
             );
         } else {
+            self.set("bs", list(job.sizes.iter().map(|it| it.least), ","));
             self.set("bssplit", list(job.sizes.iter().map(|sizes| split(&sizes.split)), ","));
         }
         self.set("ba", list([0, 1].map(|direction| job.step(direction)), ","));
-        let distribution = match &job.distribution {
-            Distribution::Uniform => "random".to_owned(),
-            Distribution::Zipf(theta) => format!("zipf:{theta}"),
-            Distribution::Pareto(power) => format!("pareto:{power}"),
-            Distribution::Normal(deviation) => format!("normal:{deviation}"),
-            Distribution::Zoned(zones) => format!("zoned:{}", split(zones)),
-        };
-        self.set("random_distribution", distribution);
         self.set("norandommap", u8::from(job.is_random && !job.uses_map()));
         self.set("randrepeat", u8::from(job.is_repeatable));
         self.set_some("randseed", job.seed);
-        let order = match job.file_order {
-            FileOrder::RoundRobin => "roundrobin",
-            FileOrder::Sequential => "sequential",
-            FileOrder::Random => "random",
-        };
-        self.set("file_service_type", order);
-        self.set_some("io_size", job.io_size);
+        self.set_some(
+            "io_size",
+            job.io_size.map(|it| match it {
+                Amount::Bytes(bytes) => bytes.to_string(),
+                Amount::Percent(percent) => format!("{percent}%"),
+            }),
+        );
         self.set_some("number_ios", job.number_ios);
         self.set("loops", job.loops);
     }
@@ -166,7 +170,6 @@ impl JobFile {
         self.set("rate_iops", list(job.rate_iops, ","));
         self.set("rate_process", if job.is_poisson { "poisson" } else { "linear" });
         self.set("thinktime", job.thinktime.as_micros());
-        self.set("thinktime_blocks", job.thinktime_blocks);
     }
 }
 
@@ -185,7 +188,7 @@ mod tests {
 
     fn copy_of(options: &str) -> String {
         let plan = plan_of(options);
-        job_file(&plan, &plan.stages, 2)
+        job_file(plan.sequences().next().unwrap(), 2)
     }
 
     #[test]
@@ -206,7 +209,8 @@ mod tests {
         for (writer, layouts) in
             [("rw=randwrite", 0), ("rw=write io_size=4k", 1), ("rw=randwrite norandommap", 1)]
         {
-            let jobs = format!("filename=f size=1m stonewall name=w {writer} name=r name=again");
+            let jobs =
+                format!("filename=f size=1m direct=1 stonewall name=w {writer} name=r name=again");
             assert_eq!(copy_of(&jobs).matches("[layout]").count(), layouts, "{writer}");
         }
     }

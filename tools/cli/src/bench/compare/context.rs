@@ -4,7 +4,7 @@ use std::fs;
 
 use super::Comparison;
 use super::fio::TUNABLES;
-use crate::bench::job::{Callers, Instance, Job, READ, WRITE};
+use crate::bench::job::{Callers, Instance, Job, READ, Stage, WRITE};
 use crate::bench::load::installed_memory;
 use crate::output::{count, printable};
 use crate::size::show;
@@ -34,7 +34,7 @@ impl Comparison<'_> {
         let mut setting = vec![("Host", host), ("Versions", versions)];
         if let Some(stats) = &self.stats {
             let (place, shards) =
-                (self.place.describe(), count(stats.shards.len() as u64, "shard"));
+                (self.place.describe(&self.plan.stages), count(stats.shards.len() as u64, "shard"));
             let on = self.filesystem().map(|it| format!(" ({it})")).unwrap_or_default();
             setting.push((
                 "Store",
@@ -55,8 +55,8 @@ impl Comparison<'_> {
 
     /// What makes the figures mean something other than they seem to.
     pub(super) fn warnings(&self) -> Vec<String> {
-        let mut warnings =
-            Vec::from_iter(self.stats.iter().filter_map(|it| it.io_fallback.clone()));
+        let mut warnings = Vec::from_iter(self.notes.iter().map(|note| format!("Note: {note}.")));
+        warnings.extend(self.stats.iter().filter_map(|it| it.io_fallback.clone()));
         if self.stats.iter().flat_map(|stats| &stats.dirs).any(|dir| !dir.direct_io) {
             warnings.push(
                 "Without O_DIRECT these figures measure memory, not a disk; give --dir a directory on one."
@@ -77,9 +77,11 @@ impl Comparison<'_> {
     /// Those that bear on these jobs. There are none without fio.
     pub(super) fn differences(&self) -> Vec<String> {
         let any = |holds: fn(&Job) -> bool| self.plan.jobs().any(holds);
-        let splits_blocks = |Instance { job, extents, .. }: &Instance| {
-            let mut blocks = extents.iter().map(|it| self.plan.files[it.file].block_size());
-            blocks.any(|block| block != job.least_size() || block != job.most_size())
+        let splits_blocks = |Stage { instances, files, .. }: &Stage| {
+            instances.iter().any(|Instance { job, extents, .. }| {
+                let mut blocks = extents.iter().map(|it| files[it.file].block_size);
+                blocks.any(|block| block != job.least_size() || block != job.most_size())
+            })
         };
         let tunable = format!(
             "fio ran its jobs as threads, with GLIBC_TUNABLES={TUNABLES}. That gives its buffers \
@@ -106,7 +108,7 @@ impl Comparison<'_> {
                 "With direct=1 neither side has a cache, but for what is still being written.",
             ),
             (
-                self.plan.instances().any(splits_blocks),
+                self.plan.stages.iter().any(splits_blocks),
                 "Some operations are not the size of a block: a smaller read is a range get, and a \
                  larger operation is a batch.",
             ),
@@ -131,7 +133,7 @@ impl Comparison<'_> {
 
     /// Such as "ext4 on /dev/vda", for the first directory.
     fn filesystem(&self) -> Option<String> {
-        let dir = self.place.dirs().first()?.canonicalize().ok()?;
+        let dir = self.place.all_dirs(&self.plan.stages).first()?.canonicalize().ok()?;
         let mounts = fs::read_to_string("/proc/self/mounts").ok()?;
         let mounts = mounts.lines().map(|line| Vec::from_iter(line.split(' ')));
         let holding = mounts.filter(|fields| fields.len() > 2 && dir.starts_with(fields[1]));

@@ -1,9 +1,8 @@
 //! Running the installed fio, and reading its results.
 
 use std::fs::{self, File};
-use std::io::ErrorKind;
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -23,8 +22,13 @@ pub const TUNABLES: &str = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=0x400000
 
 const POLL: Duration = Duration::from_millis(50);
 
-/// Checks that fio is installed and can run the plan, and returns its version.
-pub fn version_for(plan: &Plan) -> Result<String> {
+pub struct Fio {
+    path: PathBuf,
+    pub version: String,
+}
+
+/// Checks that fio can run the plan, and finds the first on the `PATH` that is not this program.
+pub fn find(plan: &Plan) -> Result<Fio> {
     for Instance { job, extents, .. } in plan.instances() {
         let (name, most) = (&job.name, confined::MAX_FILES);
         ensure!(job.ioengine != IoEngine::Stream, "fio cannot run {name:?}, which is a stream job");
@@ -33,35 +37,46 @@ pub fn version_for(plan: &Plan) -> Result<String> {
             "to compare, a job has at most {most} files; {name:?} has more"
         );
     }
-    let output = match Command::new("fio").arg("--version").output() {
-        Err(error) if error.kind() == ErrorKind::NotFound => bail!(
-            "fio is not on the PATH; install it with `apt install fio` or `dnf install fio`, or \
-             from https://github.com/axboe/fio"
-        ),
-        output => output.context("cannot run fio")?,
-    };
-    let version = String::from_utf8_lossy(&output.stdout).trim().to_owned();
-    ensure!(version.starts_with("fio-"), "the fio on the PATH is not the I/O tester: {version:?}");
-    Ok(printable(&version).into_owned())
+    for directory in std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()) {
+        let Ok(path) = std::path::absolute(directory.join("fio")) else { continue };
+        let Ok(output) = Command::new(&path).arg("--version").output() else { continue };
+        let version = String::from_utf8_lossy(&output.stdout).trim().to_owned();
+        if !version.contains("blockyard") {
+            ensure!(version.starts_with("fio-"), "{path:?} is not the I/O tester: {version:?}");
+            return Ok(Fio { path, version: printable(&version).into_owned() });
+        }
+    }
+    bail!(
+        "fio is not on the PATH, and a link to blockyard does not count; install it with \
+         `apt install fio` or `dnf install fio`, or from https://github.com/axboe/fio"
+    )
 }
 
 /// Runs one of the plan's sequences in fresh folders, which are then deleted.
-pub fn run(runner: &Runner, stages: &[Stage], comparison: &mut Comparison) -> Result<()> {
-    let folders = runner.place.fresh_folders()?;
+pub fn run(
+    fio: &Fio,
+    runner: &Runner,
+    stages: &[Stage],
+    comparison: &mut Comparison,
+) -> Result<()> {
+    let (places, mut folders) = (&stages[0].places, Vec::new());
+    for place in places {
+        folders.extend(runner.stores.place.fresh_folders(place)?);
+    }
     let home = folders[0].path();
     for (index, folder) in folders.iter().enumerate() {
         symlink(folder.path().canonicalize()?, home.join(index.to_string()))?;
     }
-    fs::write(home.join("job.fio"), confined::job_file(runner.plan, stages, folders.len()))?;
-    runner.progress.set_message(format!("fio: {}", printable(&stages[0][0].job.name)));
-    execute(runner, home)?;
+    fs::write(home.join("job.fio"), confined::job_file(stages, folders.len() / places.len()))?;
+    runner.progress.set_message(format!("fio: {}", printable(&stages[0].instances[0].job.name)));
+    execute(fio, runner, home)?;
     runner.progress.inc(stages.len() as u64);
 
     let report = fs::read_to_string(home.join("report.json"))?;
     // Notes can come before the JSON.
     let report = &report[report.find("{\n").unwrap_or(0)..];
     let report: Value = serde_json::from_str(report).context("fio's report is not JSON")?;
-    for first in stages.iter().flatten().filter(|instance| instance.copy == 0) {
+    for first in stages.iter().flat_map(|it| &it.instances).filter(|instance| instance.copy == 0) {
         let name = confined::name_of(first);
         let job =
             report["jobs"].as_array().into_iter().flatten().find(|job| job["jobname"] == name);
@@ -85,10 +100,10 @@ pub fn run(runner: &Runner, stages: &[Stage], comparison: &mut Comparison) -> Re
     Ok(())
 }
 
-fn execute(runner: &Runner, home: &Path) -> Result<()> {
+fn execute(fio: &Fio, runner: &Runner, home: &Path) -> Result<()> {
     let messages = home.join("messages");
     let earlier = std::env::var("GLIBC_TUNABLES").map(|it| it + ":").unwrap_or_default();
-    let mut child = Command::new("fio")
+    let mut child = Command::new(&fio.path)
         .args(["--output-format=json", "--output=report.json", "--eta=never", "job.fio"])
         .env("GLIBC_TUNABLES", earlier + TUNABLES)
         .current_dir(home)

@@ -49,6 +49,7 @@ pub struct Comparison<'a> {
     plan: &'a Plan,
     place: &'a Place,
     fio_version: Option<&'a str>,
+    notes: &'a [String],
     /// By the number of the job's first instance, and the direction.
     rows: BTreeMap<(usize, usize), Row>,
     stats: Option<Stats>,
@@ -115,15 +116,20 @@ struct Spread {
 }
 
 impl<'a> Comparison<'a> {
-    pub fn new(plan: &'a Plan, place: &'a Place, fio_version: Option<&'a str>) -> Self {
-        Self { plan, place, fio_version, rows: BTreeMap::new(), stats: None }
+    pub fn new(
+        plan: &'a Plan,
+        place: &'a Place,
+        fio_version: Option<&'a str>,
+        notes: &'a [String],
+    ) -> Self {
+        Self { plan, place, fio_version, notes, rows: BTreeMap::new(), stats: None }
     }
 
     pub fn add_ours(
         &mut self,
-        StageResult { outcomes, hits: [memory, disk], stats }: &StageResult,
+        StageResult { outcomes, hits: [memory, disk], stats, .. }: &StageResult,
     ) {
-        self.stats = Some(stats.clone());
+        self.stats = stats.first().cloned();
         for outcomes in outcomes.chunk_by(|_, next| next.instance.copy > 0) {
             let mut measured = Measured::new();
             outcomes.iter().for_each(|outcome| measured.add(&outcome.measured));

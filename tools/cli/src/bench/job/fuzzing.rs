@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
-use super::syntax::{self, Surroundings};
+use super::syntax::{self, Location, Surroundings};
 use super::{Plan, WRITE};
 
 struct MadeUp;
@@ -16,6 +16,19 @@ impl Surroundings for MadeUp {
             "itself.inc" => Ok((name.into(), "include itself.inc".into())),
             _ => bail!("cannot include {name:?}"),
         }
+    }
+
+    /// Each top folder is a filesystem, and `existing` has 1 MiB.
+    fn locate(&self, path: &Path) -> Result<Location> {
+        let folder = PathBuf::from_iter(path.parent().into_iter().flatten().take(1));
+        let filesystem =
+            folder.as_os_str().as_encoded_bytes().iter().map(|&it| u64::from(it)).sum();
+        let size = if path.ends_with("existing") { 1 << 20 } else { 0 };
+        Ok(Location { path: path.to_owned(), size, folder, filesystem })
+    }
+
+    fn files_under(&self, directory: &Path) -> Result<Vec<PathBuf>> {
+        Ok(Vec::from(["existing", "empty", "below/existing"].map(|name| directory.join(name))))
     }
 
     fn variable(&self, name: &str) -> Option<String> {
@@ -44,17 +57,20 @@ pub fn exercise(contents: &[u8]) -> bool {
         }
     };
     assert!(plan.notes.iter().all(is_harmless));
-    assert_eq!(plan.sequences().concat(), plan.stages);
-    for instance in plan.instances() {
-        let job = &instance.job;
-        assert!(job.depth() > 0 && job.least_size() > 0);
-        assert!(job.runtime.is_some() || !job.time_based);
-        for extent in &instance.extents {
-            let file = &plan.files[extent.file];
-            assert!(job.most_size() <= extent.len && extent.start + extent.len <= file.size);
-            let written = [extent.start, job.sizes[WRITE].least, job.step(WRITE)];
-            let is_whole_blocks = written.iter().all(|it| it.is_multiple_of(file.block_size()));
-            assert!(is_whole_blocks || !job.directions[WRITE]);
+    for stage in &plan.stages {
+        for instance in &stage.instances {
+            let job = &instance.job;
+            assert!(job.depth() > 0 && job.least_size() > 0);
+            assert!(job.runtime.is_some() || !job.time_based);
+            assert!(instance.places.last().is_some_and(|&place| place < stage.places.len()));
+            for extent in &instance.extents {
+                let file = &stage.files[extent.file];
+                assert!(job.most_size() <= extent.len);
+                assert!(extent.start + extent.len <= file.blocks * file.block_size);
+                let written = [extent.start, job.sizes[WRITE].least, job.step(WRITE)];
+                let is_whole_blocks = written.iter().all(|it| it.is_multiple_of(file.block_size));
+                assert!(is_whole_blocks || !job.writes());
+            }
         }
     }
     true

@@ -1,16 +1,17 @@
 //! From sections to what runs: jobs, their instances, and the stages that stonewalls divide.
 
-use std::collections::HashSet;
-use std::mem;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::files::{Extent, File, Files};
-use super::options::{self, MAX_INSTANCES, is_among};
-use super::syntax::{Section, Setting, Surroundings, expand};
+use super::files::Files;
+use super::names::{self, is_among};
+use super::options::{self, MAX_INSTANCES, in_directory};
+use super::stage::Stages;
+use super::syntax::{Location, Section, Setting, Surroundings, expand};
 use super::values::Value;
-use super::{Callers, IoEngine, Job, Level, READ};
+use super::{Callers, Instance, IoEngine, Job, Level, Stage};
 
 const MAX_IN_FLIGHT: u64 = 1 << 18;
 const MAX_THREADS: u64 = 4096;
@@ -21,31 +22,19 @@ const MAX_ERRORS: usize = 20;
 const STREAM_OPTIONS: &str = "name description rw bs size directory ioengine numjobs stonewall \
     wait_for new_group group_reporting exitall runtime time_based ramp_time startdelay rate \
     rate_iops sync percentile_list clat_percentiles lat_percentiles write_bw_log write_iops_log \
-    write_lat_log log_avg_msec kb_base persistent batch_interval block_interval";
+    write_lat_log write_hist_log log_avg_msec log_hist_msec log_hist_coarseness per_job_logs \
+    log_window_value log_offset log_prio log_issue_time log_alternate_epoch stats disk_util \
+    unified_rw_reporting continue_on_error bwavgtime iopsavgtime exit_what steadystate \
+    steadystate_duration steadystate_ramp_time steadystate_check_interval rate_min rate_iops_min \
+    rate_cycle kb_base persistent batch_interval block_interval";
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Plan {
     pub stages: Vec<Stage>,
-    pub files: Vec<File>,
     /// As they were written.
     pub global_options: Vec<(String, String)>,
     /// What has no effect, or another than it has in fio.
     pub notes: Vec<String>,
-}
-
-/// Instances that run at once.
-pub type Stage = Vec<Instance>;
-
-/// One of a job's `numjobs` copies.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Instance {
-    pub job: Arc<Job>,
-    /// Counts from 0 within its job.
-    pub copy: usize,
-    /// Counts from 1 within the plan, as in the names of logs.
-    pub number: usize,
-    pub group: usize,
-    pub extents: Vec<Extent>,
 }
 
 /// A job as far as it has been read.
@@ -61,16 +50,10 @@ struct Planner<'a> {
     surroundings: &'a dyn Surroundings,
     plan: Plan,
     files: Files,
+    /// The instances of each stage, with their directories, and the first section of the stage.
+    waiting: Vec<(Vec<(Instance, Location)>, &'a Section)>,
     errors: Vec<String>,
     noted: HashSet<String>,
-}
-
-impl Instance {
-    /// The bytes of one pass.
-    pub fn size(&self) -> u64 {
-        let total = self.extents.iter().fold(0, |sum: u64, it| sum.saturating_add(it.len));
-        self.job.size.map_or(total, |size| size.min(total))
-    }
 }
 
 impl Plan {
@@ -85,59 +68,39 @@ impl Plan {
             let exists = sources.iter().flatten().any(|section| section.name == *name);
             ensure!(exists, "--section: there is no section {name:?}");
         }
-        let (plan, files, errors, noted) = Default::default();
-        let mut planner = Planner { surroundings, plan, files, errors, noted };
+        let (plan, files, waiting, errors, noted) = Default::default();
+        let mut planner = Planner { surroundings, plan, files, waiting, errors, noted };
         let drafts = planner.read(sources, chosen)?;
         ensure!(planner.errors.is_empty(), "{}", planner.errors.join("\n"));
         ensure!(!drafts.is_empty(), "there is no job: add a section such as [job], or --name");
 
         let about = |section: &Section| format!("{}: job {:?}", section.origin, section.name);
-        let mut sections = Vec::new();
         for (section, draft) in drafts {
-            sections.extend((0..draft.job.numjobs).map(|_| section));
             planner.add(section, draft).with_context(|| about(section))?;
         }
-        let stages = mem::take(&mut planner.plan.stages);
-        for (instance, section) in stages.iter().flatten().zip(sections) {
-            planner.check(instance, section).with_context(|| about(section))?;
+        let mut stages = Stages::default();
+        for (instances, section) in std::mem::take(&mut planner.waiting) {
+            stages.add(instances, &planner.files.list).with_context(|| about(section))?;
         }
-        Ok(Self { stages, files: planner.files.list, ..planner.plan })
+        stages.list.iter().for_each(|stage| planner.note_levels(stage));
+        Ok(Self { stages: stages.list, ..planner.plan })
     }
 
     pub fn instances(&self) -> impl Iterator<Item = &Instance> {
-        self.stages.iter().flatten()
+        self.stages.iter().flat_map(|stage| &stage.instances)
     }
 
     pub fn jobs(&self) -> impl Iterator<Item = &Job> {
         self.instances().filter(|instance| instance.copy == 0).map(|instance| &*instance.job)
     }
 
-    /// The shortest runs of stages that share no file with another run. Each gets its own store.
-    pub fn sequences(&self) -> Vec<&[Stage]> {
-        let files = |stage| <[Instance]>::iter(stage).flat_map(|it| &it.extents).map(|it| it.file);
-        let mut last_use = vec![0; self.files.len()];
-        for (index, stage) in self.stages.iter().enumerate() {
-            files(stage).for_each(|file| last_use[file] = index);
-        }
-        let (mut sequences, mut first, mut last) = (Vec::new(), 0, 0);
-        for (index, stage) in self.stages.iter().enumerate() {
-            last = files(stage).map(|file| last_use[file]).fold(last, usize::max);
-            if last <= index {
-                sequences.push(&self.stages[first..=index]);
-                first = index + 1;
-            }
-        }
-        sequences
-    }
-
-    /// Whether an instance drops its blocks from memory before each pass, as fio drops its pages.
-    pub fn invalidates(&self, Instance { job, extents, .. }: &Instance) -> bool {
-        let is_cached = |extent: &Extent| self.files[extent.file].level() == Level::MemoryAndDisk;
-        job.invalidate && job.uses_blocks() && job.directions[READ] && extents.iter().any(is_cached)
+    /// The runs of stages that have the same blocks in the same stores.
+    pub fn sequences(&self) -> impl Iterator<Item = &[Stage]> {
+        self.stages.chunk_by(|one, next| !one.files.is_empty() && one.has_same_stores_as(next))
     }
 }
 
-impl Planner<'_> {
+impl<'a> Planner<'a> {
     fn read<'s>(
         &mut self,
         sources: &'s [Vec<Section>],
@@ -153,7 +116,7 @@ impl Planner<'_> {
                 } else if chosen.is_empty() || chosen.contains(&section.name) {
                     let mut draft = global.clone();
                     draft.job.name = section.name.clone();
-                    draft.job.stonewall |= drafts.len() == earlier_jobs;
+                    draft.job.stonewall |= index > 1 && drafts.len() == earlier_jobs;
                     self.apply(&mut draft, section);
                     instances += draft.job.numjobs;
                     ensure!(instances <= MAX_INSTANCES, "there are over {MAX_INSTANCES} jobs");
@@ -181,13 +144,13 @@ impl Planner<'_> {
     }
 
     fn apply_one(&mut self, draft: &mut Draft, setting: &Setting) -> Result<()> {
-        let (name, written) = (options::canonical(&setting.name), setting.value.as_deref());
+        let (name, written) = (names::canonical(&setting.name), setting.value.as_deref());
         let text = expand(written.unwrap_or_default(), self.surroundings, |variable| {
             self.note(format!("{}: {variable:?} is not set, so it is empty", quote(setting)));
         })?;
         ensure!(written.is_none() || !text.is_empty() || name == "description", "it has no value");
         let value = Value { text: &text, kb_base: draft.kb_base };
-        if let Some(reason) = options::apply(&mut draft.job, name, value)? {
+        if let Some(reason) = options::apply(&mut draft.job, name, value, self.surroundings)? {
             self.note(format!("{} has no effect: {reason}", quote(setting)));
         }
         if name == "kb_base" {
@@ -199,39 +162,57 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn add(&mut self, section: &Section, mut draft: Draft) -> Result<()> {
+    fn add(&mut self, section: &'a Section, mut draft: Draft) -> Result<()> {
         self.settle(&mut draft)?;
         let mut options = draft.written();
         let is_own = |name: &str| section.settings.iter().any(|it| it.name == name);
         options.retain(|option| is_own(&option.0) || !self.plan.global_options.contains(option));
         let job = Arc::new(Job { options, ..draft.job });
 
-        let previous = self.plan.stages.last().map_or(&[][..], Vec::as_slice);
-        if let Some(awaited) = &job.wait_for {
+        let previous = self.waiting.last().map_or(&[][..], |stage| &stage.0);
+        let starts_group = usize::from(job.stonewall || job.new_group);
+        let last = previous.last().map(|last| (last.0.number + 1, last.0.group + starts_group));
+        let (first, group) = last.unwrap_or((1, 0));
+        let joins =
+            !job.stonewall && previous.first().is_some_and(|it| it.0.job.wait_for == job.wait_for);
+        if !joins && !job.stonewall {
+            let awaits = |it: &(Instance, _)| Some(&it.0.job.name) == job.wait_for.as_ref();
             ensure!(
-                !previous.is_empty() && previous.iter().all(|it| it.job.name == *awaited),
-                "wait_for is supported only for the job just before, if that runs alone"
+                previous.iter().all(awaits) && previous.is_empty() == job.wait_for.is_none(),
+                "jobs run in stages, so wait_for must name the job just before, which runs alone, \
+                 and the jobs after it must wait too"
             );
         }
-        let starts_group = usize::from(job.stonewall || job.new_group);
-        let (first, group) =
-            previous.last().map_or((1, 0), |last| (last.number + 1, last.group + starts_group));
-        let waits = job.stonewall || job.wait_for.is_some();
-        let mut stage = if waits { Vec::new() } else { self.plan.stages.pop().unwrap_or_default() };
+        let joined = if joins { self.waiting.pop() } else { None };
+        let (mut stage, first_section) = joined.unwrap_or((Vec::new(), section));
         let is_stream = |job: &Job| job.ioengine == IoEngine::Stream;
-        ensure!(
-            !(is_stream(&job) && stage.iter().any(|other| is_stream(&other.job))),
-            "an engine runs one stream job at a time; add stonewall"
-        );
+        for (Instance { job: other, .. }, _) in &stage {
+            ensure!(
+                !(is_stream(&job) && is_stream(other)),
+                "an engine runs one stream job at a time; add stonewall"
+            );
+            ensure!(
+                job.priorities == other.priorities,
+                "the store's shards work for all jobs at once, so those cannot differ in priority"
+            );
+        }
         for copy in 0..job.numjobs as usize {
             let extents = match job.ioengine {
                 IoEngine::Stream => Vec::new(),
-                _ => self.files.assign(&job, &section.name, copy as u64)?,
+                _ => self.files.assign(&job, (&section.name, copy as u64), self.surroundings)?,
             };
-            stage.push(Instance { job: job.clone(), copy, number: first + copy, group, extents });
+            let directory = match job.uses_blocks() {
+                true => Location::default(),
+                false => self
+                    .surroundings
+                    .locate(&in_directory(job.directories.first(), "blockyard-bench-"))?,
+            };
+            let (job, number, places) = (job.clone(), first + copy, BTreeSet::new());
+            let instance = Instance { job, copy, number, group, extents, places, lays_out: false };
+            stage.push((instance, directory));
         }
         let in_flight = |counts: fn(&Job) -> bool| -> u64 {
-            stage.iter().filter(|it| counts(&it.job)).map(|it| it.job.depth()).sum()
+            stage.iter().filter(|it| counts(&it.0.job)).map(|it| it.0.job.depth()).sum()
         };
         ensure!(
             in_flight(|_| true) <= MAX_IN_FLIGHT,
@@ -239,7 +220,7 @@ impl Planner<'_> {
         );
         let threads = in_flight(|job| job.callers() == Callers::Threads);
         ensure!(threads <= MAX_THREADS, "its callers need over {MAX_THREADS} threads");
-        self.plan.stages.push(stage);
+        self.waiting.push((stage, first_section));
         Ok(())
     }
 
@@ -257,24 +238,42 @@ impl Planner<'_> {
         if job.rate != [0; 2] && job.rate_iops != [0; 2] {
             bail!("rate and rate_iops exclude each other");
         }
+        job.steady_state.check()?;
+        job.end_fsync |= job.syncs_on_close;
         if job.ioengine == IoEngine::Stream {
             let is_unheeded = |name: &str| {
                 !is_among(name, STREAM_OPTIONS)
-                    && (is_among(name, options::SUPPORTED) || is_among(name, options::EXTRAS))
+                    && (is_among(name, names::APPLIED) || is_among(name, names::EXTRAS))
             };
             note_idle(&is_unheeded, "the job is a stream");
             ensure!(job.rw() == "write", "a stream job needs rw=write");
             ensure!(job.least_size() == job.most_size(), "a stream's lines have one size, its bs");
             ensure!(job.most_size() <= MAX_LINE, "a stream's lines are at most 64 MiB long");
-            ensure!(job.size.is_some() || job.time_based, "it needs a size, or to be time_based");
+            ensure!(
+                job.size_bytes().is_some() || job.time_based,
+                "it needs a size, or to be time_based"
+            );
             (job.fsync, job.fdatasync, job.end_fsync, job.verify) = (0, 0, false, None);
-            (job.callers, job.cpus) = (None, Vec::new());
+            (job.callers, job.cpus, job.ramp_size, job.create_only) =
+                (None, Vec::new(), None, false);
             return Ok(());
         }
         note_idle(
-            &|name| name.ends_with("_interval") && is_among(name, options::EXTRAS),
+            &|name| name.ends_with("_interval") && is_among(name, names::EXTRAS),
             "the job is no stream",
         );
+        ensure!(
+            job.ramp_size.is_none() || job.ramp_time.is_zero(),
+            "ramp_size and ramp_time exclude each other"
+        );
+        if let Some(directory) = job.directories.first()
+            && job.filenames.iter().any(|path| !path.starts_with(directory))
+        {
+            note_idle(&|name| name == "directory", "as in fio, not on a filename before it");
+        }
+        if job.create_only {
+            note_idle(&|name| name == "create_only", "each run lays out what it reads");
+        }
         if matches!(job.ioengine, IoEngine::Blocking(_)) && job.iodepth > 1 {
             let reason = format!("with ioengine={}, the depth is 1", job.ioengine.name());
             note_idle(&|name| name == "iodepth", &reason);
@@ -290,18 +289,17 @@ impl Planner<'_> {
         Ok(())
     }
 
-    fn check(&mut self, Instance { job, extents, .. }: &Instance, section: &Section) -> Result<()> {
-        self.files.check(job, extents)?;
-        let origin = &section.origin;
-        let levels = Vec::from_iter(extents.iter().map(|it| self.files.list[it.file].level()));
-        if job.level.is_none() && levels.iter().any(|&it| (it == Level::DiskOnly) != job.direct) {
-            self.note(format!(
-                "{origin}: direct={} has no effect on job {:?}: another job sets its file's level",
-                u8::from(job.direct),
-                job.name
-            ));
+    fn note_levels(&mut self, stage: &Stage) {
+        for Instance { job, extents, .. } in &stage.instances {
+            let mut levels = extents.iter().map(|it| stage.files[it.file].level);
+            if job.level.is_none() && levels.any(|it| (it == Level::DiskOnly) != job.direct) {
+                self.note(format!(
+                    "direct={} has no effect on job {:?}: another job sets its file's level",
+                    u8::from(job.direct),
+                    job.name
+                ));
+            }
         }
-        Ok(())
     }
 
     fn note(&mut self, note: String) {

@@ -13,9 +13,24 @@ const MAX_LINE_BYTES: usize = 8192;
 pub trait Surroundings {
     /// Where the file is that `from` includes as `name`, and its contents.
     fn include(&self, from: &Path, name: &str) -> Result<(PathBuf, Vec<u8>)>;
+    /// Where fio would put this file. Anything but a regular file, or room for one, is an error.
+    fn locate(&self, path: &Path) -> Result<Location>;
+    /// The regular files under a directory, at any depth.
+    fn files_under(&self, directory: &Path) -> Result<Vec<PathBuf>>;
     fn variable(&self, name: &str) -> Option<String>;
     /// `$pagesize`, `$mb_memory` and `$ncpus`, with their values.
     fn keywords(&self) -> [(&'static str, u64); 3];
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Location {
+    /// The same for each way to spell the file's name.
+    pub path: PathBuf,
+    /// 0 if there is no file yet.
+    pub size: u64,
+    /// The nearest directory above it that exists, and a number for that one's filesystem.
+    pub folder: PathBuf,
+    pub filesystem: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -63,6 +78,9 @@ pub fn sections_of_file(
 ) -> Result<Vec<Section>> {
     let mut reader = Reader { surroundings, sections: Vec::new(), bytes_read: 0 };
     reader.read(path, contents, 0)?;
+    // In a file, unlike on the command line, a directory applies to the filenames before it too.
+    let sort = |it: &mut Section| it.settings.sort_by_key(|setting| setting.name != "directory");
+    reader.sections.iter_mut().for_each(sort);
     Ok(reader.sections)
 }
 

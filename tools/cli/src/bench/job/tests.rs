@@ -30,6 +30,10 @@ fn plan(text: &str) -> Plan {
     parse(text.as_bytes()).unwrap()
 }
 
+fn paths(plan: &Plan) -> Vec<&str> {
+    plan.stages.iter().flat_map(|it| &it.files).flat_map(|file| file.path.to_str()).collect()
+}
+
 /// The job with these lines, and a size.
 fn job(lines: &str) -> Job {
     plan(&format!("[job]\nsize=1g\n{lines}")).jobs().next().unwrap().clone()
@@ -44,8 +48,7 @@ fn each_global_section_applies_to_the_jobs_below_it() {
         Vec::from_iter(plan.instances().map(|it| (it.number, it.group))),
         [(1, 0), (2, 1), (3, 1)]
     );
-    let files = Vec::from_iter(plan.files.iter().map(|file| &*file.name));
-    assert_eq!(files, ["first.0.0", "second.0.0", "second.1.0"]);
+    assert_eq!(paths(&plan), ["first.0.0", "second.0.0", "second.1.0"]);
     assert_eq!((plan.stages.len(), plan.notes.len()), (2, 0));
 }
 
@@ -83,7 +86,7 @@ fn numbers_have_fios_units() {
         ("offset=((1k + 2^3^2) * 1.5 - 10 - 4 / 2 % 3)", 2292),
         ("offset=${SIXTEEN}k", 16 << 10),
     ] {
-        assert_eq!(job(lines).offset, bytes, "{lines}");
+        assert_eq!(job(lines).offset, Some(Amount::Bytes(bytes)), "{lines}");
     }
     for (time, millis) in
         [("2", 2000), ("2m", 120_000), ("1H", 3_600_000), ("250ms", 250), ("(1s+5000us)", 1005)]
@@ -97,6 +100,11 @@ fn numbers_have_fios_units() {
 fn sizes_are_given_for_each_direction() {
     let sizes = |lines| job(lines).sizes.map(|sizes| (sizes.least >> 10, sizes.most >> 10));
     assert_eq!(sizes("bs=8k,32k"), [(8, 8), (32, 32)]);
+    assert_eq!([sizes("bs=8k:32k"), sizes("bs=8k-32k:1m")], [[(8, 8), (32, 32)]; 2]);
+    assert_eq!(sizes("bs=2k\nbssplit=,8k/50:16k/50"), [(2, 2), (8, 16)]);
+    assert_eq!(sizes("bsrange=,8k-16k"), [(4, 4), (8, 16)]);
+    assert_eq!([job("rate=1k:2k").rate, job("rate_iops=,7").rate_iops], [[1024, 2048], [0, 7]]);
+    assert_eq!(job("bssplit=1k/20:2k/30").sizes[READ].split, [(1024, 20), (2048, 80)]);
     assert_eq!(sizes("bs=8k,"), [(8, 8), (4, 4)]);
     assert_eq!(sizes("bs=,8k,"), [(4, 4), (8, 8)]);
     assert_eq!(sizes("bsrange=16k-1k,2k:8k\nbs=64k"), [(1, 16), (2, 8)]);
@@ -107,23 +115,85 @@ fn sizes_are_given_for_each_direction() {
 }
 
 #[test]
-fn a_block_is_the_common_divisor_of_what_is_written() {
-    for (jobs, block) in [
-        ("[a]\nrw=write\nbs=1m\n[b]\nbs=4k", 1 << 20),
-        ("[a]\nrw=write\nbs=12k\n[b]\nrw=write\nbs=8k", 4 << 10),
-        ("[a]\nrw=write\nbs=8k\nnumjobs=2\noffset_increment=10k", 2 << 10),
-        ("[a]\nbs=64k\n[b]\nbs=16k", 16 << 10),
+fn a_block_is_the_common_divisor_of_what_is_written_so_far() {
+    for (jobs, blocks) in [
+        ("[a]\nrw=write\nbs=1m\n[b]\nbs=4k\nstonewall", &[1 << 20, 1 << 20][..]),
+        ("[a]\nrw=write\nbs=12k\n[b]\nrw=write\nbs=8k", &[4 << 10]),
+        ("[a]\nrw=write\nbs=8k\nnumjobs=2\noffset_increment=10k", &[2 << 10]),
+        ("[a]\nbs=64k\n[b]\nbs=16k", &[16 << 10]),
+        ("[a]\nbs=512k\n[b]\nrw=write\nstonewall", &[512 << 10, 4 << 10]),
     ] {
         let plan = plan(&format!("[global]\nfilename=f\nsize=6m\n{jobs}"));
-        assert_eq!(Vec::from_iter(plan.files.iter().map(|it| it.block_size())), [block], "{jobs}");
+        let files = plan.stages.iter().flat_map(|stage| &stage.files);
+        assert_eq!(Vec::from_iter(files.map(|it| it.block_size)), blocks, "{jobs}");
     }
 }
 
 #[test]
-fn stages_share_a_store_only_while_they_share_files() {
-    let jobs = ["a", "b", "a", "c", "d", "d"].map(|file| format!("[job]\nfilename={file}\n"));
-    let plan = plan(&format!("[global]\nsize=1m\nstonewall\n{}", jobs.concat()));
-    assert_eq!(Vec::from_iter(plan.sequences().iter().map(|stages| stages.len())), [3, 1, 2]);
+fn later_jobs_change_nothing_of_a_stage() {
+    let jobs = [
+        "bs=512k",
+        "rw=write",
+        "rw=write bs=64k direct=1",
+        "rw=randrw sync=1",
+        "invalidate=0",
+        "level=memory_only",
+        "rw=write loops=9 zero_buffers",
+        "size=8m directory=x filename=g",
+    ];
+    let text = |job: &str| format!("[job]\n{}\n", job.replace(' ', "\n"));
+    for (first, later) in jobs.iter().flat_map(|first| jobs.map(|later| (first, later))) {
+        let first = format!("[global]\nfilename=f\nsize=1m\nstonewall\n{}", text(first));
+        assert_eq!(
+            plan(&(first.clone() + &text(later))).stages[0],
+            plan(&first).stages[0],
+            "{later}"
+        );
+    }
+}
+
+#[test]
+fn stages_share_a_store_only_while_they_have_the_same_blocks() {
+    let jobs = ["a\nrw=write", "a", "a\nbs=8k", "b", "b\nbs=8k", "b\nrw=write"];
+    let jobs = jobs.map(|file| format!("[job]\nfilename={file}\n"));
+    let plan = plan(&format!("[global]\nsize=1m\ndirect=1\nstonewall\n{}", jobs.concat()));
+    assert_eq!(Vec::from_iter(plan.sequences().map(|stages| stages.len())), [3, 1, 1, 1]);
+    let layouts = Vec::from_iter(plan.instances().map(|it| it.lays_out));
+    assert_eq!(layouts, [false, true, true, true, true, true]);
+}
+
+#[test]
+fn files_are_where_fio_puts_them() {
+    for (jobs, expected, places) in [
+        ("[a]\nfilename=f\ndirectory=d", &["d/f"][..], &["d"][..]),
+        ("[a]\ndirectory=d:e\nfilename=/x/f\nnumjobs=2", &["d/x/f"], &["d"]),
+        ("filename=x/g\n[a]\ndirectory=d\nfilename=f", &["x/g", "d/f"], &["x", "d"]),
+        ("[a]\ndirectory=d:e\nnumjobs=2", &["d/a.0.0", "e/a.1.0"], &["d", "e"]),
+        ("[x/a]\n[b]\nfilename_format=x/$filenum", &["x/a.0.0", "x/0"], &["x"]),
+        ("[a]\nopendir=x", &["x/existing", "x/below/existing"], &["x"]),
+    ] {
+        let plan = plan(&format!("[global]\nsize=1m\n{jobs}"));
+        assert_eq!(paths(&plan), expected, "{jobs}");
+        assert_eq!(Vec::from_iter(plan.stages[0].places.iter().flat_map(|it| it.to_str())), places);
+    }
+}
+
+#[test]
+fn percentages_are_of_the_files_own_size() {
+    for (lines, start, len, pass) in [
+        ("", 0, 1024, 1024),
+        ("size=33%", 0, 336, 336),
+        ("offset=33%", 340, 684, 684),
+        ("offset=33%\noffset_align=2k\nsize=90%", 338, 684, 684),
+        ("io_size=25%", 0, 1024, 256),
+        ("numjobs=2\noffset_increment=50%\nsize=50%", 512, 512, 512),
+        ("file_append=1\nsize=8k", 1024, 8, 8),
+    ] {
+        let plan = plan(&format!("[job]\nfilename=existing\n{lines}"));
+        let last = plan.instances().last().unwrap();
+        let found = [last.extents[0].start, last.extents[0].len, last.size()];
+        assert_eq!(found, [start << 10, len << 10, pass << 10], "{lines}");
+    }
 }
 
 #[test]
@@ -145,23 +215,25 @@ fn what_is_wrong_is_refused_with_its_line_and_cause() {
     let nested = format!("offset={}1", "(".repeat(1000));
     for (lines, message) in [
         ("exec_prerun=true", "3: exec_prerun=true: this option is not supported"),
-        (
-            "zonemode=zbd\nflow=2",
-            "zonemode=zbd: this option is not supported\njob.fio:4: flow=2: this",
-        ),
+        ("zonemode=zbd\nflow=2", "figures here are a store's\njob.fio:4: flow=2: this"),
         ("iodpeth=4", "3: iodpeth=4: no such option is known"),
         ("\u{1b}[2J", "3: \\u{1b}[2j: no such option"),
         ("shards=2", "3: shards=2: give it on the command line"),
         ("rw=trim", "3: rw=trim: only these are supported: read, write,"),
-        ("rw=read:-8k", "3: rw=read:-8k: only these"),
-        ("ioengine=mmap", "3: ioengine=mmap: only these"),
+        ("rw=randread:0", "3: rw=randread:0: it must be from 1"),
+        ("buffer_pattern=abc", "it must be 0xHEX"),
+        ("ss=iops:1\nss_dur=1", "ss_dur must be from 2"),
+        ("[other]\nsize=1m\nprio=3", "cannot differ in priority"),
+        ("[b]\nsize=1m\nwait_for=job\n[c]\nsize=1m", "the jobs after it must wait too"),
+        ("ioengine=rbd", "3: ioengine=rbd: only these"),
         ("bs=0", "3: bs=0: it must be from 1 to 268435456"),
         ("bs=4q", "3: bs=4q: \"q\" is not a unit"),
         ("bs=4 k", "3: bs=4 k: \" k\" does not belong"),
         ("direct=", "3: direct: it has no value"),
         ("direct=yes", "3: direct=yes: it must be 0 or 1"),
         ("size=1.5g", "3: size=1.5g: fio takes no fraction"),
-        ("size=50%", "3: size=50%: a percentage"),
+        ("size=101%", "3: size=101%: it must be from 0 to 100"),
+        ("size=50%", "it needs a size in bytes"),
         ("size=9999999p", "3: size=9999999p: the number is negative or too large"),
         ("offset=(0/0)", "the number is negative or too large"),
         (&nested, "arithmetic nests at most 32 deep"),
@@ -191,10 +263,10 @@ fn the_manual_names_every_supported_option_and_each_is_applied() {
     let manual =
         fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../docs/bench.md"));
     let manual = manual.unwrap();
-    for name in options::SUPPORTED.split(' ').chain(options::EXTRAS.split(' ')) {
+    for name in names::APPLIED.split(' ').chain(names::EXTRAS.split(' ')) {
         assert!(manual.contains(&format!("`{name}`")), "{name}");
         let outcome = parse(format!("[job]\nsize=1m\n{name}=1").as_bytes());
-        assert!(!format!("{outcome:?}").contains("this option is not supported"), "{name}");
+        assert!(!format!("{outcome:?}").contains("no such option"), "{name}");
     }
 }
 
@@ -206,9 +278,11 @@ fn mangled_job_files_give_a_sound_plan_or_an_error() {
     seeds.push(JOBS.into());
     assert!(seeds.iter().all(|seed| exercise(seed)));
 
-    let names = Vec::from_iter(options::SUPPORTED.split(' '));
-    let values =
-        ["0", "1", "3", "7k", "1k-9k", "3k,5k", "1p", "(2^50)", "1k/50:3k", "a:b", "é", ","];
+    let names = Vec::from_iter(names::APPLIED.split(' '));
+    let values = [
+        "0", "1", "3", "7k", "1k-9k", "3k,5k", "1p", "(2^50)", "1k/50:3k", "a:b", "é", ",", "30%",
+        "read:-3k",
+    ];
     let (mut rng, mut plans) = (fastrand::Rng::with_seed(6), 0);
     for _ in 0..5000 {
         let mut text = rng.choice(&seeds).unwrap().clone();

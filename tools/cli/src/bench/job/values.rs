@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use super::Amount;
+
 /// 1 PiB, or 35 years in microseconds. Below this, floats are exact and sums do not overflow.
 pub(super) const MAX_NUMBER: u64 = 1 << 50;
 const MAX_NESTING: usize = 32;
@@ -31,10 +33,34 @@ impl<'a> Value<'a> {
         found.with_context(|| format!("only these are supported: {}", words.replace(' ', ", ")))
     }
 
+    /// `WORD` or `WORD:REST`.
+    pub fn kind(self, words: &'static str) -> Result<(&'static str, Option<Self>)> {
+        let (word, rest) = self.text.split_once(':').unzip();
+        let with = |text: &'a str| Self { text: text.trim(), ..self };
+        Ok((with(word.unwrap_or(self.text)).word(words)?, rest.map(with)))
+    }
+
     /// A size or a count.
     pub fn number(self) -> Result<u64> {
-        ensure!(!self.text.ends_with('%'), "a percentage of a file is not supported; give bytes");
         evaluate(self.text, 1.0, &|unit| size_unit(unit, self.kb_base))
+    }
+
+    pub fn signed(self) -> Result<i64> {
+        match self.text.strip_prefix('-') {
+            Some(text) => Ok(-(Self { text, ..self }.number()? as i64)),
+            None => Ok(self.number()? as i64),
+        }
+    }
+
+    /// Bytes, or a percentage of a file. To fio, 0 leaves it unset.
+    pub fn amount(self) -> Result<Option<Amount>> {
+        Ok(match self.text.strip_suffix('%') {
+            Some(text) => {
+                let percent = Self { text, ..self }.within(0..=100)?;
+                (percent > 0).then_some(Amount::Percent(percent))
+            }
+            None => self.unless_zero()?.map(Amount::Bytes),
+        })
     }
 
     pub fn within(self, range: RangeInclusive<u64>) -> Result<u64> {
@@ -77,14 +103,32 @@ impl<'a> Value<'a> {
         }
     }
 
-    /// `READ,WRITE,TRIM`, where the last part also stands for those after it, and an empty one
-    /// changes nothing. No job trims.
+    /// A number for each direction. Colons and dashes separate them as commas do.
     pub fn per_direction<T>(
         self,
         pair: &mut [T; 2],
+        parse: impl FnMut(Self, &T) -> Result<T>,
+    ) -> Result<()> {
+        ensure!(!self.text.starts_with('-'), "the number is negative");
+        Self::fill(Vec::from_iter(self.parts(&[',', ':', '-'])), pair, parse)
+    }
+
+    /// A range or a split for each direction.
+    pub fn per_direction_list<T>(
+        self,
+        pair: &mut [T; 2],
+        parse: impl FnMut(Self, &T) -> Result<T>,
+    ) -> Result<()> {
+        Self::fill(Vec::from_iter(self.parts(&[','])), pair, parse)
+    }
+
+    /// The parts are for reads, writes and trims. The last also stands for those after it, and an
+    /// empty one changes nothing. No job trims.
+    fn fill<T>(
+        parts: Vec<Self>,
+        pair: &mut [T; 2],
         mut parse: impl FnMut(Self, &T) -> Result<T>,
     ) -> Result<()> {
-        let parts = Vec::from_iter(self.parts(&[',']));
         ensure!(parts.len() <= 3, "it has at most three parts: read,write,trim");
         for (direction, slot) in pair.iter_mut().enumerate() {
             let part = parts[direction.min(parts.len() - 1)];
@@ -95,23 +139,26 @@ impl<'a> Value<'a> {
         Ok(())
     }
 
-    /// `VALUE/PERCENT:VALUE/PERCENT...`, where those without a percentage share what is left.
-    pub fn split(self, values: RangeInclusive<u64>) -> Result<Vec<(u64, u64)>> {
+    /// `VALUE/PERCENT:VALUE/PERCENT...`, where those without a percentage share what is left. If
+    /// all have one, the greatest takes it.
+    pub fn split(self, parse: impl Fn(Self) -> Result<u64>) -> Result<Vec<(u64, u64)>> {
         let mut entries = Vec::new();
         for entry in self.parts(&[':']) {
             let parts = Vec::from_iter(entry.parts(&['/']));
             ensure!(parts.len() <= 2, "{:?} is not VALUE/PERCENT", entry.text);
             let share = parts.get(1).filter(|share| !share.text.is_empty());
             let share = share.map(|share| share.within(0..=100)).transpose()?;
-            entries.push((parts[0].within(values.clone())?, share));
+            entries.push((parse(parts[0])?, share.filter(|&share| share > 0)));
         }
         let given: u64 = entries.iter().filter_map(|entry| entry.1).sum();
         let mut blanks = entries.iter().filter(|entry| entry.1.is_none()).count() as u64;
-        ensure!(
-            given == 100 || (given < 100 && blanks > 0),
-            "the percentages add up to {given}, not 100"
-        );
+        ensure!(given <= 100, "the percentages add up to {given}, not 100");
         let mut left = 100 - given;
+        if let Some((_, Some(greatest))) = entries.iter_mut().max_by_key(|entry| entry.1)
+            && blanks == 0
+        {
+            *greatest += left;
+        }
         let mut share_of_rest = || {
             let share = left / blanks;
             (left, blanks) = (left - share, blanks - 1);

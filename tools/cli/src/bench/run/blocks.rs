@@ -1,7 +1,8 @@
-//! Jobs' files as blocks in an engine: a read is a get, and a write is a put.
+//! Jobs' files as blocks in engines: a read is a get, and a write is a put.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,7 +14,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use super::contents::Contents;
 use super::offsets::Map;
 use super::pattern::Operation;
-use crate::bench::job::{Callers, Extent, Instance, Level, Plan, Stage};
+use crate::bench::job::{Callers, Extent, Instance, Level, Stage};
 
 /// Without `verify`, this much of each read is compared: enough to tell one block from another.
 const SPOT_CHECK_BYTES: usize = 16;
@@ -24,15 +25,15 @@ const UNTIMED_DEPTH: usize = 256;
 type Id = ArrayString<40>;
 
 pub struct Blocks {
-    pub engine: Engine,
-    contents: Contents,
-    /// By their index in the plan. Those of other sequences are empty.
+    /// One for each of the stages' places.
+    pub engines: Vec<Engine>,
     files: Vec<BlockFile>,
 }
 
-#[derive(Default)]
 struct BlockFile {
-    name: String,
+    name: PathBuf,
+    engine: Engine,
+    contents: Contents,
     block_size: u64,
     blocks: u64,
     level: StorageLevel,
@@ -43,42 +44,62 @@ struct BlockFile {
 }
 
 impl Blocks {
-    pub fn new(engine: Engine, plan: &Plan, stages: &[Stage]) -> Result<Self> {
-        let mut files = Vec::from_iter(plan.files.iter().map(|_| BlockFile::default()));
-        let mut shards = (0..engine.shards()).cycle();
-        for Instance { job, extents, .. } in
-            stages.iter().flatten().filter(|it| it.job.uses_blocks())
-        {
-            let mut home = extents.iter().find_map(|extent| files[extent.file].home);
-            for &Extent { file: index, .. } in extents {
-                let (file, planned) = (&mut files[index], &plan.files[index]);
-                file.name.clone_from(&planned.name);
-                (file.block_size, file.blocks) = (planned.block_size(), planned.blocks());
-                file.level = match planned.level() {
+    /// The `stages` have the same files.
+    pub fn new(engines: Vec<Engine>, stages: &[Stage]) -> Result<Self> {
+        let mut files = Vec::new();
+        for file in &stages[0].files {
+            files.push(BlockFile {
+                name: file.path.clone(),
+                engine: engines[file.place].clone(),
+                contents: Contents::new(&file.buffers, file.block_size)?,
+                block_size: file.block_size,
+                blocks: file.blocks,
+                level: match file.level {
                     Level::MemoryOnly => StorageLevel::MemoryOnly,
                     Level::MemoryAndDisk => StorageLevel::MemoryAndDisk,
                     Level::DiskOnly => StorageLevel::DiskOnly,
-                };
-                if job.callers() == Callers::Shards && file.home.is_none() {
-                    home = home.or_else(|| shards.next());
-                    file.home = home;
+                },
+                home: None,
+                suffixes: Vec::new(),
+            });
+        }
+        let mut shards = (0..engines[0].shards()).cycle();
+        let is_local = |it: &&Instance| it.job.uses_blocks() && it.job.callers() == Callers::Shards;
+        for Instance { extents, .. } in stages.iter().flat_map(|it| &it.instances).filter(is_local)
+        {
+            let home = extents.iter().find_map(|extent| files[extent.file].home);
+            let home = home.or_else(|| shards.next());
+            for &Extent { file: index, .. } in extents {
+                let file = &mut files[index];
+                if file.home.is_none() {
                     let suffix = |block| {
-                        let is_home =
-                            |&it: &u16| Some(engine.shard_of(id(index, block, Some(it)))) == home;
+                        let is_home = |&it: &u16| {
+                            Some(file.engine.shard_of(id(index, block, Some(it)))) == home
+                        };
                         (0..=u16::MAX).find(is_home).context("no id belongs to the job's shard")
                     };
                     file.suffixes = (0..file.blocks).map(suffix).collect::<Result<_>>()?;
+                    file.home = home;
                 }
             }
         }
-        let largest = files.iter().map(|file| file.block_size).max().unwrap_or(0);
-        Ok(Self { engine, contents: Contents::new(largest)?, files })
+        Ok(Self { engines, files })
+    }
+
+    /// The engine of an instance's first place.
+    pub fn engine_of(&self, instance: &Instance) -> &Engine {
+        &self.engines[instance.places.first().copied().unwrap_or_default()]
     }
 
     /// The shard that a shard-local instance runs on.
     pub fn home_of(&self, instance: &Instance) -> usize {
         let home = instance.extents.iter().find_map(|extent| self.files[extent.file].home);
-        home.unwrap_or(instance.copy % self.engine.shards())
+        home.unwrap_or(instance.copy % self.engines[0].shards())
+    }
+
+    pub async fn flush(&self, instance: &Instance) -> Result<()> {
+        let flushes = Vec::from_iter(instance.places.iter().map(|&it| self.engines[it].flush()));
+        Ok(try_join_all(flushes).await.map(drop)?)
     }
 
     /// Returns when the engine answered, which is before the answer is checked.
@@ -97,17 +118,14 @@ impl Blocks {
     }
 
     pub async fn write(&self, write: Operation) -> Result<()> {
-        let BlockFile { block_size, level, .. } = self.files[write.file];
+        let BlockFile { ref engine, block_size, level, .. } = self.files[write.file];
         if write.len == block_size {
             let (id, data) = self.named_contents(write.file, write.offset / block_size);
-            return Ok(self.engine.put(id, data, level).await?);
+            return Ok(engine.put(id, data, level).await?);
         }
         let blocks = self.covering(write.file, write.offset, write.len);
         let blocks = Vec::from_iter(blocks.map(|block| self.named_contents(write.file, block)));
-        Ok(Box::pin(self.engine.put_many(blocks, level))
-            .await
-            .into_iter()
-            .collect::<Result<_, _>>()?)
+        Ok(Box::pin(engine.put_many(blocks, level)).await.into_iter().collect::<Result<_, _>>()?)
     }
 
     /// Writes the blocks of these extents that do not exist yet.
@@ -118,7 +136,9 @@ impl Blocks {
         let new_map = |it: &Extent| (it.file, Map::new(self.files[it.file].blocks));
         let files = BTreeMap::from_iter(extents.iter().map(|it| (it.file, it)));
         let mut present = HashMap::<_, _>::from_iter(files.into_values().map(new_map));
-        for id in self.engine.list("").await? {
+        for id in
+            try_join_all(self.engines.iter().map(|it| it.list(""))).await?.into_iter().flatten()
+        {
             let mut numbers = id.as_str().split('/').map_while(|number| number.parse().ok());
             if let Some((file, block)) = numbers.next().zip(numbers.next())
                 && let Some(map) = present.get_mut(&(file as usize))
@@ -131,20 +151,27 @@ impl Blocks {
         };
         let put = |(file, block)| {
             let (id, data) = self.named_contents(file, block);
-            self.engine.put(id, data, self.files[file].level)
+            self.files[file].engine.put(id, data, self.files[file].level)
         };
         let puts = stream::iter(self.all_of(extents).filter(is_missing)).map(put);
         puts.buffer_unordered(UNTIMED_DEPTH).try_collect::<()>().await?;
-        Ok(self.engine.flush().await?)
+        Ok(try_join_all(self.engines.iter().map(Engine::flush)).await.map(drop)?)
+    }
+
+    /// Brings blocks into memory, if their level lets them.
+    pub async fn pre_read(&self, extents: &[Extent]) -> Result<()> {
+        let get = |(file, block): (usize, u64)| self.files[file].engine.get(self.id(file, block));
+        let gets = stream::iter(self.all_of(extents)).map(get).buffer_unordered(UNTIMED_DEPTH);
+        Ok(gets.map_ok(drop).try_collect().await?)
     }
 
     /// Drops blocks from memory. The store must be persistent, so that they are also on disk.
     pub async fn invalidate(&self, extents: &[Extent]) -> Result<()> {
-        let memory = self.engine.memory_store();
         let mut removals = stream::FuturesUnordered::new();
         for (file, block) in self.all_of(extents) {
             if self.files[file].level == StorageLevel::MemoryAndDisk {
-                removals.push(memory.remove(self.id(file, block)));
+                let (memory, id) = (self.files[file].engine.memory_store(), self.id(file, block));
+                removals.push(async move { memory.remove(id).await });
             }
             if removals.len() == UNTIMED_DEPTH {
                 removals.try_next().await?;
@@ -161,7 +188,12 @@ impl Blocks {
             |block| offset.saturating_sub(block * size)..size.min(offset + len - block * size);
         let found = if offset.is_multiple_of(size) && len.is_multiple_of(size) {
             let ids = Vec::from_iter(blocks.clone().map(|block| self.id(file, block)));
-            self.engine.get_many(ids).await.into_iter().collect::<Result<Vec<_>, _>>()?
+            self.files[file]
+                .engine
+                .get_many(ids)
+                .await
+                .into_iter()
+                .collect::<Result<Vec<_>, _>>()?
         } else {
             let gets = Vec::from_iter(blocks.clone().map(|it| self.get(file, it, range(it))));
             try_join_all(gets).await?
@@ -179,11 +211,11 @@ impl Blocks {
         block: u64,
         range: Range<u64>,
     ) -> blockyard::Result<Option<Block>> {
-        let id = self.id(file, block);
+        let (engine, id) = (&self.files[file].engine, self.id(file, block));
         if range.end - range.start == self.files[file].block_size {
-            self.engine.get(id).await
+            engine.get(id).await
         } else {
-            self.engine.get_range(id, range).await
+            engine.get_range(id, range).await
         }
     }
 
@@ -194,14 +226,14 @@ impl Blocks {
         found: Option<Block>,
         checks_all: bool,
     ) -> Result<()> {
-        let BlockFile { ref name, block_size, level, .. } = self.files[file];
+        let BlockFile { ref name, contents, block_size, level, .. } = self.files[file];
         let place = || format!("the block at offset {} of {name:?}", block * block_size);
         let found = match found {
             Some(found) => found,
             None if level.uses_disk() => bail!("{} was written, but is missing", place()),
             None => bail!("{} is memory-only, and was evicted; raise --memory", place()),
         };
-        let whole = self.contents.of(file, block, block_size);
+        let whole = contents.of(file, block);
         let expected = &whole[range.start as usize..range.end as usize];
         let starts_right =
             |first: &[u8]| expected.starts_with(&first[..first.len().min(SPOT_CHECK_BYTES)]);
@@ -228,7 +260,7 @@ impl Blocks {
     }
 
     fn named_contents(&self, file: usize, block: u64) -> (Id, Bytes) {
-        let data = self.contents.of(file, block, self.files[file].block_size);
+        let data = self.files[file].contents.of(file, block);
         (self.id(file, block), Bytes::from_static(data))
     }
 
@@ -256,13 +288,13 @@ mod tests {
     use blockyard::Config;
 
     use super::*;
-    use crate::bench::job::READ;
+    use crate::bench::job::{Plan, READ};
     use crate::bench::load::plan_of;
 
     async fn laid_out(options: &str) -> (Blocks, Plan, tempfile::TempDir) {
         let (dir, plan) = (tempfile::tempdir().unwrap(), plan_of(options));
         let engine = Engine::open(Config::new().scratch().dir(dir.path()).shards(3)).await.unwrap();
-        let blocks = Blocks::new(engine, &plan, &plan.stages).unwrap();
+        let blocks = Blocks::new(vec![engine], &plan.stages).unwrap();
         let extents = Vec::from_iter(plan.instances().flat_map(|it| it.extents.clone()));
         blocks.lay_out(&extents).await.unwrap();
         (blocks, plan, dir)
@@ -282,25 +314,26 @@ mod tests {
             }
             errors
         };
-        let all = |what| vec![Some(format!("the block at offset 28672 of \"f\" {what}")); 4];
+        let name = &blocks.files[0].name;
+        let all = |what| vec![Some(format!("the block at offset 28672 of {name:?} {what}")); 4];
         assert_eq!(errors(true).await, [const { None }; 4]);
 
         let replace =
-            async |data: Vec<u8>| blocks.engine.put("0/7", data, StorageLevel::DiskOnly).await;
-        let mut last_bit_flipped = blocks.contents.of(0, 7, 4096).to_vec();
+            async |data: Vec<u8>| blocks.engines[0].put("0/7", data, StorageLevel::DiskOnly).await;
+        let mut last_bit_flipped = blocks.files[0].contents.of(0, 7).to_vec();
         last_bit_flipped[4095] ^= 1;
         replace(last_bit_flipped).await.unwrap();
         assert_eq!(errors(true).await, all("came back with wrong bytes"));
-        replace(blocks.contents.of(0, 8, 4096).to_vec()).await.unwrap();
+        replace(blocks.files[0].contents.of(0, 8).to_vec()).await.unwrap();
         assert_eq!(errors(false).await, all("came back with wrong bytes"));
-        blocks.engine.remove("0/7").await.unwrap();
+        blocks.engines[0].remove("0/7").await.unwrap();
         assert_eq!(errors(false).await, all("was written, but is missing"));
 
         let puts = async || {
-            blocks.engine.stats().await.unwrap().shards.iter().map(|it| it.puts).sum::<u64>()
+            blocks.engines[0].stats().await.unwrap().shards.iter().map(|it| it.puts).sum::<u64>()
         };
         let before = puts().await;
-        blocks.lay_out(&plan.stages[0][0].extents).await.unwrap();
+        blocks.lay_out(&plan.stages[0].instances[0].extents).await.unwrap();
         assert_eq!((puts().await - before, errors(true).await), (1, vec![None; 4]));
     }
 
@@ -308,7 +341,7 @@ mod tests {
     async fn a_shard_local_instance_has_all_its_blocks_on_its_own_shard() {
         let (blocks, plan, _dir) = laid_out("size=400k nrfiles=2 numjobs=2 callers=shards").await;
         assert_eq!(Vec::from_iter(plan.instances().map(|it| blocks.home_of(it))), [0, 1]);
-        let shards = blocks.engine.stats().await.unwrap().shards;
+        let shards = blocks.engines[0].stats().await.unwrap().shards;
         assert_eq!(Vec::from_iter(shards.iter().map(|shard| shard.blocks)), [100, 100, 0]);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures_util::future::try_join_all;
 use parking_lot::{Mutex, MutexGuard};
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -13,10 +13,10 @@ use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 use super::blocks::Blocks;
-use super::meter::Meter;
 use super::pattern::Operation;
-use super::schedule::{Schedule, Turn};
+use super::schedule::Turn;
 use super::sleeper::Sleeper;
+use super::state::State;
 use crate::bench::job::{Callers, Instance, READ, WRITE};
 
 /// How often a sleeping caller looks whether it should stop.
@@ -28,8 +28,8 @@ const SHORT_THOUGHT: Duration = Duration::from_millis(10);
 pub struct Running {
     pub instance: Instance,
     pub blocks: Arc<Blocks>,
-    /// Shared by a group.
-    pub must_stop: Arc<AtomicBool>,
+    /// It is also set once the instance has ended.
+    pub must_stop: AtomicBool,
     pub placement: Placement,
     pub invalidates: bool,
     /// For a job with `sync`, on a store that does not sync each put by itself.
@@ -43,52 +43,6 @@ pub struct Placement {
     pub cpus: Option<CpuSet>,
 }
 
-/// A caller locks this once for each operation.
-pub struct State {
-    pub schedule: Schedule,
-    pub meter: Meter,
-    in_flight: u64,
-    /// The directions that are at work, and since when.
-    phase: Option<([bool; 2], Instant)>,
-}
-
-impl State {
-    pub fn new(instance: &Instance, invalidates: bool) -> Mutex<Self> {
-        let mut schedule = Schedule::new(instance);
-        schedule.pauses_between_passes |= invalidates;
-        let meter = Meter::new(&instance.job, schedule.start);
-        Mutex::new(Self { schedule, meter, in_flight: 0, phase: None })
-    }
-
-    /// What has been measured, with the time of the phase that is under way.
-    pub fn snapshot(&self, now: Instant) -> Meter {
-        let mut meter = self.meter.clone();
-        self.phase.inspect(|&(directions, since)| meter.add_time(directions, [since, now]));
-        meter
-    }
-
-    pub fn switch_phase(&mut self, directions: Option<[bool; 2]>) {
-        let now = Instant::now();
-        self.phase.inspect(|&(earlier, since)| self.meter.add_time(earlier, [since, now]));
-        self.phase = directions.map(|directions| (directions, now));
-    }
-
-    fn take_turn(&mut self, now: Instant) -> Option<Turn> {
-        self.schedule.next(now).inspect(|turn| {
-            if turn.not_before.is_none() {
-                self.count_start(now);
-            }
-        })
-    }
-
-    fn count_start(&mut self, now: Instant) {
-        self.in_flight += 1;
-        if now >= self.meter.origin {
-            self.meter.measured.depths[self.in_flight.min(64).ilog2() as usize] += 1;
-        }
-    }
-}
-
 impl Running {
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock()
@@ -98,19 +52,26 @@ impl Running {
         self.must_stop.load(Ordering::Relaxed)
     }
 
+    pub fn stop(&self) {
+        self.must_stop.store(true, Ordering::Relaxed);
+    }
+
     /// Makes every pass. A write's time lasts until the device has it.
     pub async fn run(self: &Arc<Self>) -> Result<()> {
         let (job, start) = (&self.instance.job, self.state().schedule.start);
         self.nap_until(start).await;
+        if job.create_only || self.must_stop() {
+            return Ok(());
+        }
         let drains = job.directions[WRITE] && job.uses_blocks();
         let drains_each_pass = drains && (job.end_fsync || job.reads_back());
         loop {
             self.state().switch_phase(Some(job.directions));
             self.run_callers().await?;
             if drains_each_pass {
-                self.blocks.engine.flush().await?;
+                self.blocks.flush(&self.instance).await?;
             }
-            if self.state().schedule.start_reading_back() {
+            if !self.must_stop() && self.state().schedule.start_reading_back() {
                 self.state().switch_phase(Some([true, false]));
                 self.run_callers().await?;
             }
@@ -122,7 +83,7 @@ impl Running {
             }
         }
         if drains && !drains_each_pass {
-            self.blocks.engine.flush().await?;
+            self.blocks.flush(&self.instance).await?;
         }
         self.state().switch_phase(None);
         Ok(())
@@ -138,8 +99,10 @@ impl Running {
         match self.instance.job.callers() {
             Callers::Tasks => self.placement.runtime.clone().spawn(self.call()).await?,
             Callers::Shards => {
-                let (engine, shard) =
-                    (self.blocks.engine.clone(), self.blocks.home_of(&self.instance));
+                let (engine, shard) = (
+                    self.blocks.engine_of(&self.instance).clone(),
+                    self.blocks.home_of(&self.instance),
+                );
                 engine.spawn_on(shard, || self.call()).await?.await?
             }
             Callers::Threads => {
@@ -180,9 +143,13 @@ impl Running {
             let ended = self.perform(operation).await?;
             let now = if then_syncs { Box::pin(self.sync()).await? } else { ended };
 
+            if let Some(most) = self.instance.job.max_latency[operation.direction] {
+                let latency = ended - started;
+                ensure!(latency <= most, "an operation took {latency:?}, more than max_latency");
+            }
+
             let mut state = self.state();
-            state.in_flight -= 1;
-            state.meter.record(operation.direction, 1, operation.len, [started, ended]);
+            state.count_end(operation, [started, ended]);
             next = state.take_turn(now);
         }
         Ok(())
@@ -197,7 +164,7 @@ impl Running {
             }
             self.blocks.write(operation).await?;
             if self.flushes_each_write {
-                Box::pin(self.blocks.engine.flush()).await?;
+                Box::pin(self.blocks.flush(&self.instance)).await?;
             }
         }
         Ok(Instant::now())
@@ -206,7 +173,7 @@ impl Running {
     async fn sync(&self) -> Result<Instant> {
         let started = Instant::now();
         if self.instance.job.uses_blocks() {
-            self.blocks.engine.flush().await?;
+            self.blocks.flush(&self.instance).await?;
         }
         let ended = Instant::now();
         self.state().meter.record_sync([started, ended]);

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use blockyard::stream::{ReaderReceiver, ReceiverTracker};
 
 use super::callers::Running;
+use super::pattern::Operation;
 use crate::bench::job::WRITE;
 
 /// The lines repeat after about this many bytes.
@@ -40,7 +41,8 @@ struct Tally {
 
 /// An operation is a line. Its latency lasts until the consumer has read it.
 pub async fn run(instances: Vec<Arc<Running>>) -> Result<()> {
-    let (job, engine) = (&instances[0].instance.job, &instances[0].blocks.engine);
+    let (job, engine) =
+        (&instances[0].instance.job, instances[0].blocks.engine_of(&instances[0].instance));
     let line_size = job.least_size();
     let lines = lines(line_size);
     let mut builder = ReceiverTracker::builder().max_record_bytes(line_size as usize);
@@ -54,7 +56,7 @@ pub async fn run(instances: Vec<Arc<Running>>) -> Result<()> {
     for running in &instances {
         let (sent, receiver) = mpsc::channel();
         tallies.push(Tally { sent: receiver, unseen: VecDeque::new(), seen: 0 });
-        let size = job.size.filter(|_| !job.time_based).unwrap_or(u64::MAX);
+        let size = job.size_bytes().filter(|_| !job.time_based).unwrap_or(u64::MAX);
         let rate = job.rate[WRITE].max(job.rate_iops[WRITE].saturating_mul(line_size));
         builder = builder.receiver(ReaderReceiver::new(Sender {
             running: running.clone(),
@@ -101,10 +103,11 @@ impl Tally {
         self.unseen.extend(self.sent.try_iter());
         self.seen += count;
         let (now, mut state) = (Instant::now(), running.state());
+        let line = Operation { direction: WRITE, file: 0, offset: 0, len: line_size };
         while count > 0 {
             let (left, time) = self.unseen.front_mut().context("more lines came than were sent")?;
             let some = count.min(*left);
-            state.meter.record(WRITE, some, line_size, [*time, now]);
+            state.meter.record(line, some, [*time, now]);
             (*left, count) = (*left - some, count - some);
             if *left == 0 {
                 self.unseen.pop_front();
@@ -127,6 +130,7 @@ impl Read for Sender {
             self.running.state().switch_phase(Some([false, true]));
         }
         let now = Instant::now();
+        self.running.state().end_ramp_if_due(now);
         if self.running.must_stop() || deadline.is_some_and(|deadline| now >= deadline) {
             self.limit = self.position.next_multiple_of(self.line_size);
         }

@@ -1,11 +1,13 @@
 //! What is measured of one instance.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::{TimeVal, TimeValLike};
 
+use super::pattern::Operation;
 use crate::bench::job::Job;
 
 /// Percentiles are within 1%. fio's are within 1.6%.
@@ -14,7 +16,10 @@ const SIGNIFICANT_DIGITS: u8 = 2;
 /// The length of a slot, unless the job asks for logs of another.
 const SLOT: Duration = Duration::from_millis(100);
 
-/// The most entries in a log of single operations: about 400 MiB of memory.
+/// fio sorts latencies into this many bins: 64 for each power of two.
+pub const BINS: u16 = 29 * 64;
+
+/// The most entries in a log of single operations: 512 MiB of memory.
 pub const MAX_LOG_ENTRIES: usize = 1 << 24;
 
 #[derive(Clone)]
@@ -42,7 +47,7 @@ pub struct Latencies {
     pub histogram: Histogram<u64>,
     least: u64,
     pub most: u64,
-    sum: f64,
+    pub sum: f64,
     sum_of_squares: f64,
 }
 
@@ -53,19 +58,26 @@ pub struct Timeline {
     pub slots: [Vec<Slot>; 2],
     /// Kept only for a log of single operations.
     pub entries: Option<Vec<Entry>>,
+    /// Kept only for a log of histograms, each of which spans the time that comes with them.
+    pub histograms: Option<(Duration, Histograms)>,
 }
+
+/// By the number of the span and the direction: the last size, and the count in each of fio's bins.
+pub type Histograms = BTreeMap<(u64, usize), (u64, BTreeMap<u16, u64>)>;
 
 #[derive(Clone, Copy, Default)]
 pub struct Slot {
     pub operations: u64,
     pub bytes: u64,
     pub total_latency: u64,
+    pub most_latency: u64,
 }
 
 #[derive(Clone, Copy)]
 pub struct Entry {
-    pub millis: u64,
+    pub nanos: u64,
     pub latency: u64,
+    pub offset: u64,
     pub bytes: u32,
     pub direction: u8,
 }
@@ -89,7 +101,7 @@ pub struct Meter {
 }
 
 pub fn slot_of(job: &Job) -> Duration {
-    job.log_interval.unwrap_or(SLOT)
+    job.logs.interval.unwrap_or(job.sample_times.into_iter().fold(SLOT, Duration::min))
 }
 
 impl Meter {
@@ -97,13 +109,20 @@ impl Meter {
         let timeline = Timeline {
             slot: slot_of(job),
             slots: Default::default(),
-            entries: (job.has_logs() && job.log_interval.is_none()).then(Vec::new),
+            entries: (job.logs.have_series() && job.logs.interval.is_none()).then(Vec::new),
+            histograms: job
+                .logs
+                .histogram
+                .as_ref()
+                .and(job.logs.histogram_interval)
+                .map(|it| (it, BTreeMap::new())),
         };
         Self { origin, measured: Measured::new(), timeline }
     }
 
-    /// Records `count` operations of `size` bytes, with one latency.
-    pub fn record(&mut self, direction: usize, count: u64, size: u64, times: [Instant; 2]) {
+    /// Records `count` operations with one latency.
+    pub fn record(&mut self, operation: Operation, count: u64, times: [Instant; 2]) {
+        let Operation { direction, offset, len: size, .. } = operation;
         let Some(at) = times[1].checked_duration_since(self.origin) else { return };
         let (at, latency) = (at.as_nanos() as u64, (times[1] - times[0]).as_nanos() as u64);
         let flow = &mut self.measured.flows[direction];
@@ -118,10 +137,24 @@ impl Meter {
         slots[index].operations += count;
         slots[index].bytes += count * size;
         slots[index].total_latency += count * latency;
+        slots[index].most_latency = slots[index].most_latency.max(latency);
         if let Some(entries) = &mut self.timeline.entries {
-            let (millis, bytes, direction) = (at / 1_000_000, size as u32, direction as u8);
+            let entry = Entry {
+                nanos: at,
+                latency,
+                offset,
+                bytes: size as u32,
+                direction: direction as u8,
+            };
             let count = (count as usize).min(MAX_LOG_ENTRIES - entries.len());
-            entries.extend(std::iter::repeat_n(Entry { millis, latency, bytes, direction }, count));
+            entries.extend(std::iter::repeat_n(entry, count));
+        }
+        if let Some((span, histograms)) = &mut self.timeline.histograms {
+            let histogram = histograms.entry((at / span.as_nanos() as u64, direction)).or_default();
+            let dropped_bits = latency.max(64).ilog2() - 6;
+            let bin = u64::from(dropped_bits) * 64 + (latency >> dropped_bits);
+            *histogram.1.entry((bin as u16).min(BINS - 1)).or_default() += count;
+            histogram.0 = size;
         }
     }
 
@@ -143,9 +176,8 @@ impl Meter {
 
 impl Measured {
     pub fn new() -> Self {
-        let flow = || Flow { bytes: 0, runtime: Duration::ZERO, latencies: Latencies::new() };
         let (depths, runtime, usage) = Default::default();
-        Self { flows: [flow(), flow()], syncs: Latencies::new(), depths, runtime, usage }
+        Self { flows: [Flow::new(), Flow::new()], syncs: Latencies::new(), depths, runtime, usage }
     }
 
     pub fn operations(&self) -> u64 {
@@ -154,11 +186,7 @@ impl Measured {
 
     /// As fio adds up a group: a direction takes as long as its slowest, and the runtimes add up.
     pub fn add(&mut self, other: &Self) {
-        for (flow, other) in self.flows.iter_mut().zip(&other.flows) {
-            flow.bytes += other.bytes;
-            flow.runtime = flow.runtime.max(other.runtime);
-            flow.latencies.add(&other.latencies);
-        }
+        self.flows.iter_mut().zip(&other.flows).for_each(|(flow, other)| flow.add(other));
         self.syncs.add(&other.syncs);
         self.depths.iter_mut().zip(other.depths).for_each(|(count, other)| *count += other);
         self.runtime += other.runtime;
@@ -167,6 +195,16 @@ impl Measured {
 }
 
 impl Flow {
+    pub fn new() -> Self {
+        Self { bytes: 0, runtime: Duration::ZERO, latencies: Latencies::new() }
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.bytes += other.bytes;
+        self.runtime = self.runtime.max(other.runtime);
+        self.latencies.add(&other.latencies);
+    }
+
     pub fn per_second(&self, amount: u64) -> f64 {
         if self.runtime.is_zero() { 0.0 } else { amount as f64 / self.runtime.as_secs_f64() }
     }
@@ -257,10 +295,12 @@ mod tests {
     fn known_operations_give_known_figures_and_the_ramp_gives_none() {
         let start = Instant::now();
         let at = |millis| start + Duration::from_millis(millis);
-        let mut meter = Meter::new(&Job::default(), at(1000));
-        meter.record(0, 1, 512, [at(0), at(999)]);
+        let plan = crate::bench::load::plan_of("size=1m write_hist_log log_hist_msec=150");
+        let mut meter = Meter::new(plan.jobs().next().unwrap(), at(1000));
+        let read = Operation { direction: 0, file: 0, offset: 0, len: 512 };
+        meter.record(read, 1, [at(0), at(999)]);
         for millis in 1..=200 {
-            meter.record(0, 1, 512, [at(1000), at(1000 + millis)]);
+            meter.record(read, 1, [at(1000), at(1000 + millis)]);
         }
         meter.add_time([true, false], [at(0), at(1500)]);
 
@@ -272,6 +312,10 @@ mod tests {
             Vec::from_iter(meter.timeline.slots[0].iter().map(|it| it.operations)),
             [99, 100, 1]
         );
+        // 1 ms is 122 times 2^13 ns, and a bit.
+        let histograms = &meter.timeline.histograms.as_ref().unwrap().1;
+        assert_eq!(histograms[&(0, 0)].1.first_key_value(), Some((&(13 * 64 + 122), &1)));
+        assert_eq!(histograms[&(1, 0)].1.values().sum::<u64>(), 51);
         let mut group = meter.measured.clone();
         group.add(&meter.measured);
         assert_eq!((group.flows[0].iops(), group.flows[0].bandwidth()), (800.0, 409_600.0));

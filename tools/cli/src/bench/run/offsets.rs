@@ -1,28 +1,43 @@
 //! Where random operations land.
 
+use std::ops::Range;
+
 use rand::RngExt;
 use rand::rngs::SmallRng;
-use rand_distr::{StandardNormal, Zipf};
 
-use crate::bench::job::Distribution;
+use crate::bench::job::{Amount, Distribution};
 
-/// A prime above any number of slots, so multiplying by it permutes them.
-const SCATTER: u128 = (1 << 61) - 1;
+/// 2^64 over the golden ratio. fio scatters ranks with it, and some then share a slot unless the
+/// slots are a power of two. That decides how much of a file a job touches.
+const SCATTER: u64 = 0x61c8_8646_80b5_83eb;
 
-/// Draws one of a number of slots. As in fio, the popular ones are scattered, except for zones.
+/// fio adds up the weights of this many ranks at most.
+const MAX_WEIGHED_RANKS: u64 = 10_000_000;
+
+/// Draws one of a number of slots.
 pub struct Draw {
     slots: u64,
     shape: Shape,
-    /// Makes each instance's popular slots its own.
     shift: u64,
 }
 
 enum Shape {
     Uniform,
-    Zipf(Zipf<f64>),
-    Pareto { exponent: f64 },
-    Normal { jitter: f64 },
-    Zoned(Vec<(u64, u64)>),
+    /// As fio has it, this is the approximation of Gray and others, in "Quickly Generating
+    /// Billion-Record Synthetic Databases".
+    Zipf {
+        theta: f64,
+        total_weight: f64,
+        eta: f64,
+    },
+    Pareto {
+        exponent: f64,
+    },
+    Normal {
+        jitter: f64,
+    },
+    /// Each zone's percentage of the draws, and its slots.
+    Zoned(Vec<(u64, Range<u64>)>),
 }
 
 /// The units of a file that this pass has not touched.
@@ -34,42 +49,79 @@ pub struct Map {
 }
 
 impl Draw {
-    pub fn new(of: &Distribution, slots: u64, rng: &mut SmallRng) -> Self {
-        let shape = match *of {
-            Distribution::Uniform => Shape::Uniform,
-            Distribution::Zipf(theta) => {
-                Shape::Zipf(Zipf::new(slots as f64, theta).expect("the options were checked"))
+    /// A slot has `slot_size` bytes. `shift` moves the popular ones, unless there is a centre.
+    pub fn new(of: &Distribution, slots: u64, slot_size: u64, shift: u64) -> Self {
+        let at = |centre: f64| (slots as f64 * centre) as u64;
+        let (shape, shift) = match *of {
+            Distribution::Uniform => (Shape::Uniform, 0),
+            Distribution::Zipf(theta, centre) => {
+                let total_weight = zeta(slots.min(MAX_WEIGHED_RANKS), theta);
+                let rest = 1.0 - zeta(2, theta) / total_weight;
+                let eta = (1.0 - (2.0 / slots as f64).powf(1.0 - theta)) / rest;
+                (Shape::Zipf { theta, total_weight, eta }, centre.map_or(shift, at))
             }
-            Distribution::Pareto(power) => Shape::Pareto { exponent: power.log(1.0 - power) },
-            Distribution::Normal(percent) => Shape::Normal { jitter: percent.min(50.0) / 100.0 },
-            Distribution::Zoned(ref zones) => Shape::Zoned(zones.clone()),
+            Distribution::Pareto(power, centre) => {
+                (Shape::Pareto { exponent: power.log(1.0 - power) }, centre.map_or(shift, at))
+            }
+            Distribution::Normal(percent, centre) => {
+                let jitter = percent.min(50.0) / 100.0;
+                (Shape::Normal { jitter }, centre.map_or(0, |centre| at(centre + 0.5)))
+            }
+            Distribution::Zoned(ref zones) => {
+                let (mut percent, mut bytes, mut end) = (0, 0, 0);
+                let zone = |&(share, part): &(u64, Amount)| {
+                    match part {
+                        Amount::Percent(more) => percent += more,
+                        Amount::Bytes(more) => bytes += more,
+                    }
+                    let start = end.min(slots - 1);
+                    end = slots * percent / 100 + bytes / slot_size;
+                    (share, start..end.clamp(start + 1, slots))
+                };
+                (Shape::Zoned(zones.iter().map(zone).collect()), 0)
+            }
         };
-        Self { slots, shape, shift: rng.random_range(0..slots) }
+        Self { slots, shape, shift }
     }
 
+    /// The popular slots are scattered, except for zones.
     pub fn slot(&self, rng: &mut SmallRng) -> u64 {
-        let slots = self.slots as f64;
-        let rank = match &self.shape {
-            Shape::Uniform => return rng.random_range(0..self.slots),
-            Shape::Zoned(zones) => return self.in_zones(zones, rng),
-            Shape::Zipf(zipf) => rng.sample(zipf) - 1.0,
-            Shape::Pareto { exponent } => slots * rng.random::<f64>().powf(*exponent),
-            // fio's bell is a twelfth of the file wide, and its parameter only blurs that.
-            Shape::Normal { jitter } => {
-                let bell = rng.sample::<f64, _>(StandardNormal) / 12.0;
-                slots * (0.5 + bell + jitter * (rng.random::<f64>() - 0.5))
-            }
-        };
-        let scattered = u128::from(rank as u64) * SCATTER + u128::from(self.shift);
-        (scattered % u128::from(self.slots)) as u64
+        match self.shape {
+            Shape::Uniform | Shape::Zoned(_) => self.rank(rng),
+            _ => self.rank(rng).wrapping_mul(SCATTER).wrapping_add(self.shift) % self.slots,
+        }
     }
 
-    fn in_zones(&self, zones: &[(u64, u64)], rng: &mut SmallRng) -> u64 {
-        let zone = by_percent(zones.iter().map(|zone| zone.0), rng);
-        let before: u64 = zones[..zone].iter().map(|zone| zone.1).sum();
-        let [first, end] = [before, before + zones[zone].1].map(|share| self.slots * share / 100);
-        rng.random_range(first..end.max(first + 1)).min(self.slots - 1)
+    pub fn rank(&self, rng: &mut SmallRng) -> u64 {
+        let slots = self.slots as f64;
+        let rank = match self.shape {
+            Shape::Uniform => return rng.random_range(0..self.slots),
+            Shape::Zoned(ref zones) => {
+                let zone = by_percent(zones.iter().map(|zone| zone.0), rng);
+                return rng.random_range(zones[zone].1.clone());
+            }
+            Shape::Zipf { theta, total_weight, eta } => match rng.random::<f64>() {
+                drawn if drawn * total_weight < 1.0 => 0.0,
+                drawn if drawn * total_weight < 1.0 + (-theta).exp2() => 1.0,
+                drawn => slots * (1.0 - eta * (1.0 - drawn)).powf((1.0 - theta).recip()),
+            },
+            Shape::Pareto { exponent } => (slots - 1.0) * rng.random::<f64>().powf(exponent),
+            // fio's bell is the mean of twelve draws, and its parameter only blurs that.
+            Shape::Normal { jitter } => {
+                let bell = (0..12).map(|_| rng.random::<f64>()).sum::<f64>() / 12.0;
+                slots * (bell + jitter * (rng.random::<f64>() - 0.5))
+            }
+        };
+        (rank as u64).min(self.slots - 1)
     }
+}
+
+/// The sum of `rank^-theta` over the first `ranks`. Past the first few, an integral stands for it.
+fn zeta(ranks: u64, theta: f64) -> f64 {
+    let summed = ranks.min(100);
+    let integral = |end: u64| (end as f64 + 0.5).powf(1.0 - theta) / (1.0 - theta);
+    let head: f64 = (1..=summed).map(|rank| (rank as f64).powf(-theta)).sum();
+    head + (integral(ranks) - integral(summed))
 }
 
 /// An index into percentages that add up to 100.

@@ -1,12 +1,13 @@
 //! The operations of one instance, pass by pass, as many as fio would issue.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use rand::rngs::SmallRng;
 use rand::{RngExt, SeedableRng};
 
 use super::offsets::{Draw, Map, by_percent};
-use crate::bench::job::{Extent, FileOrder, Instance, Job, READ, Sizes, WRITE};
+use crate::bench::job::{Distribution, Extent, FileOrder, Instance, Job, READ, Sizes, WRITE};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Operation {
@@ -23,6 +24,10 @@ pub struct Pattern {
     /// The cursors that this pass has not exhausted, and the place in that list of the next to use.
     open: Vec<usize>,
     turn: usize,
+    /// For an order of files that favours some.
+    favourites: Option<Draw>,
+    /// The operations so far on the file whose turn it is.
+    file_run: u64,
     pass_limit: u64,
     byte_limit: u64,
     operation_limit: u64,
@@ -34,8 +39,8 @@ pub struct Pattern {
 
 struct Cursor {
     extent: Extent,
-    /// Where each direction goes on, if it is sequential.
-    positions: [u64; 2],
+    /// What each direction last read or wrote.
+    last: [Range<u64>; 2],
     draws: Option<[Draw; 2]>,
     map: Option<Map>,
 }
@@ -54,15 +59,23 @@ impl Pattern {
         let pass_limit = if job.time_based && job.verify.is_none() {
             u64::MAX
         } else if job.directions[WRITE] && job.is_random && !job.uses_map() {
-            size.max(job.io_size.unwrap_or(0))
+            size.max(job.io_bytes().unwrap_or(0))
         } else {
             size
+        };
+        let favourites = match &job.file_order {
+            FileOrder::Drawn(of) if *of != Distribution::Uniform => {
+                Some(Draw::new(of, cursors.len().max(1) as u64, 1, 0))
+            }
+            _ => None,
         };
         Self {
             open: (0..cursors.len()).collect(),
             turn: 0,
+            favourites,
+            file_run: 0,
             pass_limit,
-            byte_limit: all_loops(job.io_size.unwrap_or(size)),
+            byte_limit: all_loops(job.io_bytes().unwrap_or(size)),
             operation_limit: job.number_ios.map_or(u64::MAX, all_loops),
             passes: 1,
             pass_bytes: 0,
@@ -87,23 +100,42 @@ impl Pattern {
         self.bytes >= self.byte_limit || self.operations >= self.operation_limit
     }
 
+    /// What was done in the ramp does not count towards the job's limits.
+    pub fn end_ramp(&mut self) {
+        (self.bytes, self.operations) = (0, 0);
+    }
+
     /// `None` ends the pass.
     pub fn next(&mut self, direction: usize) -> Option<Operation> {
         if self.is_spent() || self.pass_bytes >= self.pass_limit {
             return None;
         }
+        let job = &*self.job;
+        let starts_run = job.run_length == 1 || self.operations.is_multiple_of(job.run_length);
         while !self.open.is_empty() {
-            if self.job.file_order == FileOrder::Random {
-                self.turn = self.rng.random_range(0..self.open.len());
-            } else if self.turn >= self.open.len() {
+            let open = self.open.len().min(job.openfiles.map_or(usize::MAX, |it| it as usize));
+            if let Some(favourites) = &self.favourites {
+                self.turn = favourites.rank(&mut self.rng) as usize;
+            } else if self.file_run == 0 && matches!(job.file_order, FileOrder::Drawn(_)) {
+                self.turn = self.rng.random_range(0..open);
+            } else if self.turn >= open {
                 self.turn = 0;
             }
             let cursor = &mut self.cursors[self.open[self.turn]];
-            let Some((offset, len)) = cursor.next(&self.job, direction, &mut self.rng) else {
-                self.open.remove(self.turn);
+            let Some((offset, len)) = cursor.next(job, direction, starts_run, &mut self.rng) else {
+                match self.favourites {
+                    Some(_) => cursor.rewind(job),
+                    None => drop(self.open.remove(self.turn)),
+                }
+                self.file_run = 0;
                 continue;
             };
-            self.turn += usize::from(self.job.file_order == FileOrder::RoundRobin);
+            cursor.last[direction] = offset..offset + len;
+            self.file_run += 1;
+            if self.file_run == job.file_run_length {
+                self.file_run = 0;
+                self.turn += usize::from(job.file_order == FileOrder::RoundRobin);
+            }
             self.pass_bytes += len;
             self.bytes += len;
             self.operations += 1;
@@ -118,7 +150,7 @@ impl Pattern {
     pub fn start_pass(&mut self, read_back: u64) -> bool {
         let job = &self.job;
         let has_io_left =
-            job.io_size.is_some_and(|it| self.bytes + read_back + job.most_size() <= it);
+            job.io_bytes().is_some_and(|it| self.bytes + read_back + job.most_size() <= it);
         if self.is_spent() || !(job.time_based || self.passes < job.loops || has_io_left) {
             return false;
         }
@@ -132,26 +164,46 @@ impl Pattern {
 
 impl Cursor {
     fn new(job: &Job, extent: Extent, rng: &mut SmallRng) -> Self {
+        // Reads and writes favour the same slots.
+        let shift = rng.random::<u32>().into();
         let draw = |direction: usize| {
-            let slots =
-                extent.len.saturating_sub(job.sizes[direction].least) / job.step(direction) + 1;
-            Draw::new(&job.distribution, slots, rng)
+            let step = job.step(direction);
+            let slots = extent.len.saturating_sub(job.sizes[direction].least) / step + 1;
+            Draw::new(&job.distribution, slots, step, shift)
         };
         let draws = job.is_random.then(|| [READ, WRITE].map(draw));
         let map = job.uses_map().then(|| Map::new(extent.len / job.least_size()));
-        Self { extent, positions: [0; 2], draws, map }
+        Self { extent, last: [0..0, 0..0], draws, map }
     }
 
     /// An offset within the extent, and a length.
-    fn next(&mut self, job: &Job, direction: usize, rng: &mut SmallRng) -> Option<(u64, u64)> {
-        let sizes = &job.sizes[direction];
-        let Some(draws) = &self.draws else {
-            let offset = self.positions[direction];
-            let len = draw_size(sizes, self.extent.len - offset, rng)?;
-            self.positions[direction] += len;
-            return Some((offset, len));
+    fn next(
+        &mut self,
+        job: &Job,
+        direction: usize,
+        starts_run: bool,
+        rng: &mut SmallRng,
+    ) -> Option<(u64, u64)> {
+        let share = job.random_share[direction];
+        if job.is_random && starts_run && (share == 100 || rng.random_range(0..100) < share) {
+            return self.draw(job, direction, rng);
+        }
+        let (last, len) = (&self.last[direction], self.extent.len);
+        let offset = match last.end.checked_add_signed(job.stride) {
+            _ if !starts_run && job.repeats_offset => last.start,
+            _ if last.end == 0 || last.end == len => last.end,
+            Some(next) if next < len => next,
+            // A stride that leaves the file comes in at its other end.
+            _ if job.stride > 0 => 0,
+            _ => len.saturating_add_signed(job.stride),
         };
-        let offset = draws[direction].slot(rng) * job.step(direction);
+        let size = draw_size(&job.sizes[direction], len - offset, rng);
+        size.map(|size| (offset, size)).or_else(|| self.draw(job, direction, rng))
+    }
+
+    fn draw(&mut self, job: &Job, direction: usize, rng: &mut SmallRng) -> Option<(u64, u64)> {
+        let sizes = &job.sizes[direction];
+        let offset = self.draws.as_ref()?[direction].slot(rng) * job.step(direction);
         let Some(map) = &mut self.map else {
             return Some((offset, draw_size(sizes, self.extent.len - offset, rng)?));
         };
@@ -159,14 +211,15 @@ impl Cursor {
         let unit = job.least_size();
         let first = map.next_free(offset / unit)?;
         let len = draw_size(sizes, self.extent.len - first * unit, rng).unwrap_or(unit);
-        Some((first * unit, map.take(first, len / unit) * unit))
+        Some((first * unit, len.min(map.take(first, len.div_ceil(unit)) * unit)))
     }
 
     fn rewind(&mut self, job: &Job) {
-        for (position, sizes) in self.positions.iter_mut().zip(&job.sizes) {
+        for (last, sizes) in self.last.iter_mut().zip(&job.sizes) {
             // Against the clock, the rarer direction of a mix goes on from where it is.
-            if !job.time_based || *position + sizes.least > self.extent.len {
-                *position = 0;
+            let is_stuck = last.end + sizes.least > self.extent.len || job.stride != 0;
+            if !job.time_based || is_stuck {
+                *last = 0..0;
             }
         }
         self.map.iter_mut().for_each(Map::clear);
@@ -179,22 +232,24 @@ fn draw_size(sizes: &Sizes, room: u64, rng: &mut SmallRng) -> Option<u64> {
     if room < least || least == most {
         return (room >= least).then_some(least);
     }
-    let multiple = match split.is_empty() {
-        true => rng.random_range(1..=most.min(room) / least),
-        false => split[by_percent(split.iter().map(|it| it.1), rng)].0.min(room) / least,
-    };
-    Some(multiple * least)
+    if !split.is_empty() {
+        return Some(
+            split[by_percent(split.iter().map(|it| it.1), rng)].0.min(room) / least * least,
+        );
+    }
+    let bound = if most <= room { most } else { room / least * least };
+    Some(most.min((rng.random_range(0..bound) / least + 1) * least))
 }
 
 #[cfg(test)]
 mod tests {
-    use std::collections::HashMap;
+    use std::collections::{HashMap, HashSet};
 
     use super::*;
     use crate::bench::load::plan_of;
 
     fn operations(options: &str) -> Vec<Operation> {
-        let mut pattern = Pattern::new(&plan_of(options).stages[0][0]);
+        let mut pattern = Pattern::new(&plan_of(options).stages[0].instances[0]);
         let mut operations = Vec::new();
         loop {
             let direction = pattern.direction();
@@ -232,6 +287,40 @@ mod tests {
         };
         assert_eq!(files("roundrobin"), [0, 1, 2, 0, 1, 2]);
         assert_eq!(files("sequential"), [0, 0, 1, 1, 2, 2]);
+        assert_eq!(files("roundrobin:2"), [0, 0, 1, 1, 2, 2]);
+        assert_eq!(files("roundrobin openfiles=2"), [0, 1, 0, 1, 2, 2]);
+        assert_eq!(files("zipf:50"), [0; 6]);
+    }
+
+    #[test]
+    fn strides_and_runs_decide_where_an_operation_follows_on() {
+        let blocks =
+            |options: &str| Vec::from_iter(operations(options).iter().map(|it| it.offset >> 12));
+        assert_eq!(blocks("rw=read:4k size=24k"), [0, 2, 4, 0, 2, 4]);
+        assert_eq!(blocks("rw=read:-8k size=16k"), [0, 2, 1, 0]);
+        assert_eq!(blocks("rw=randread percentage_random=0 size=16k"), [0, 1, 2, 3]);
+        for (sequencer, step) in [("sequential", 1), ("identical", 0)] {
+            let blocks =
+                blocks(&format!("rw=randread:2 size=1g number_ios=40 rw_sequencer={sequencer}"));
+            assert!(blocks.chunks(2).all(|run| run[1] == run[0] + step) && !blocks.is_sorted());
+        }
+    }
+
+    /// The counts are those of fio 3.33 and 3.41.
+    #[test]
+    fn a_skewed_job_touches_as_much_of_its_file_as_in_fio() {
+        for (options, expected) in [
+            ("size=100m random_distribution=zipf:0.8", 6558),
+            ("size=64m random_distribution=zipf:1.2", 2323),
+            ("size=100m random_distribution=pareto:0.2", 5625),
+            ("size=100m random_distribution=pareto:0.9:0.5", 4071),
+            ("size=100m random_distribution=normal:20", 7143),
+            ("size=100m random_distribution=zoned_abs:90/1m:10/9m", 1824),
+        ] {
+            let operations = operations(&format!("rw=randrw {options}"));
+            let touched = HashSet::<_>::from_iter(operations.iter().map(|it| it.offset)).len();
+            assert!(touched.abs_diff(expected) < expected / 25, "{options}: {touched}");
+        }
     }
 
     #[test]
@@ -258,9 +347,9 @@ mod tests {
 
         // The share of the busiest fifth of the blocks.
         for (distribution, expected) in [
-            ("random_distribution=zipf:1.2", 88..=91),
-            ("random_distribution=pareto:0.2", 79..=82),
-            ("random_distribution=normal", 75..=79),
+            ("size=4m random_distribution=zipf:1.2", 88..=91),
+            ("size=4m random_distribution=pareto:0.2", 79..=82),
+            ("size=4m random_distribution=normal", 74..=79),
             ("norandommap", 21..=24),
         ] {
             let (operations, mut counts) = (draw(distribution), HashMap::new());

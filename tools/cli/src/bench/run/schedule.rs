@@ -1,11 +1,10 @@
 //! Which operation an instance starts next, and when.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{mem, vec};
 
 use rand::RngExt;
-use rand_distr::Exp1;
 
 use super::pattern::{Operation, Pattern};
 use crate::bench::job::{Instance, Job, READ, WRITE};
@@ -23,8 +22,11 @@ pub struct Schedule {
     is_over: bool,
     issued: u64,
     writes: u64,
-    written: Vec<Operation>,
-    reading_back: vec::IntoIter<Operation>,
+    /// When the latest `thinktime` that `thinktime_iotime` brought about ends.
+    thought_until: Instant,
+    /// What is still to be read back, and how much of it is due now.
+    written: VecDeque<Operation>,
+    reads_due: u64,
     bytes_read_back: u64,
 }
 
@@ -47,8 +49,9 @@ impl Schedule {
             is_over: false,
             issued: 0,
             writes: 0,
-            written: Vec::new(),
-            reading_back: Default::default(),
+            thought_until: Instant::now(),
+            written: VecDeque::new(),
+            reads_due: 0,
             bytes_read_back: 0,
             job,
         }
@@ -58,7 +61,14 @@ impl Schedule {
     pub fn begin(&mut self, now: Instant) {
         let (least, most) = self.job.startdelay;
         self.start = now + least + (most - least).mul_f64(self.pattern.rng.random());
-        self.deadline = self.job.runtime.map(|runtime| self.start + self.job.ramp_time + runtime);
+        self.thought_until = self.start;
+        let runtime = self.job.runtime.filter(|_| self.job.ramp_size.is_none());
+        self.deadline = runtime.map(|runtime| self.start + self.job.ramp_time + runtime);
+    }
+
+    pub fn end_ramp(&mut self, at: Instant) {
+        self.deadline = self.job.runtime.map(|runtime| at + runtime);
+        self.pattern.end_ramp();
     }
 
     /// `None` once the pass or the reading back has ended, or the time has.
@@ -66,10 +76,14 @@ impl Schedule {
         if self.is_too_late(now) {
             return None;
         }
-        if self.has_pass_ended {
-            let operation = Operation { direction: READ, ..self.reading_back.next()? };
+        if self.reads_due > 0 {
+            self.reads_due -= 1;
+            let operation = Operation { direction: READ, ..self.written.pop_front()? };
             self.bytes_read_back += operation.len;
             return Some(Turn { operation, not_before: None, then_syncs: false });
+        }
+        if self.has_pass_ended {
+            return None;
         }
         let is_paced = self.job.rate != [0; 2] || self.job.rate_iops != [0; 2];
         let mut direction = self.pattern.direction();
@@ -82,8 +96,9 @@ impl Schedule {
             direction = 1 - direction;
         }
         let operation = self.next_operation(direction)?;
-        let due = if is_paced { self.pace(operation) } else { None };
-        let not_before = due.max(self.think(now)).filter(|&time| time > now);
+        let thought = self.think(now);
+        let due = if is_paced { self.pace(operation, thought.is_some()) } else { None };
+        let not_before = due.max(thought).filter(|&time| time > now);
 
         self.issued += 1;
         let mut then_syncs = false;
@@ -94,7 +109,11 @@ impl Schedule {
             then_syncs =
                 (is_due(self.job.fsync) || is_due(self.job.fdatasync)) && !self.pattern.is_spent();
             if self.job.reads_back() {
-                self.written.push(operation);
+                self.written.push_back(operation);
+                let behind = self.written.len() as u64;
+                if let Some(backlog) = self.job.verify_backlog.filter(|&it| behind >= it) {
+                    self.reads_due = self.job.verify_backlog_batch.unwrap_or(backlog).min(behind);
+                }
             }
         }
         Some(Turn { operation, not_before, then_syncs })
@@ -102,13 +121,15 @@ impl Schedule {
 
     /// Turns to reading back what the pass wrote, if there is any.
     pub fn start_reading_back(&mut self) -> bool {
-        if self.job.is_random && !self.job.uses_map() {
+        if self.job.revisits() {
             // As in fio, what was written twice is read once.
-            self.written.sort_by_key(|write| (write.file, write.offset));
-            self.written.dedup();
+            let mut written = Vec::from(std::mem::take(&mut self.written));
+            written.sort_by_key(|write| (write.file, write.offset));
+            written.dedup();
+            self.written = written.into();
         }
-        self.reading_back = mem::take(&mut self.written).into_iter();
-        !self.is_over && self.reading_back.len() > 0
+        self.reads_due = self.written.len() as u64;
+        !self.is_over && self.reads_due > 0
     }
 
     pub fn start_pass(&mut self) -> bool {
@@ -139,24 +160,41 @@ impl Schedule {
         self.start + Duration::from_secs_f64(self.due[direction])
     }
 
-    fn pace(&mut self, Operation { direction, len, .. }: Operation) -> Option<Instant> {
-        let gap = match (self.job.rate[direction], self.job.rate_iops[direction]) {
-            (0, 0) => return None,
-            (0, iops) => 1.0 / iops as f64,
-            (bytes, _) => len as f64 / bytes as f64,
+    /// To fio, `rate_iops` is a rate of bytes, in operations of the least size. Only a Poisson
+    /// process counts operations, again as if each had that size.
+    fn pace(
+        &mut self,
+        Operation { direction, len, .. }: Operation,
+        thinks: bool,
+    ) -> Option<Instant> {
+        let (job, least) = (&self.job, self.job.sizes[direction].least as f64);
+        let rate = (job.rate[direction] as f64).max(job.rate_iops[direction] as f64 * least);
+        if rate == 0.0 {
+            return None;
+        }
+        let bytes = match job.is_poisson {
+            true => least * -(1.0 - self.pattern.rng.random::<f64>()).ln(),
+            false => len as f64,
         };
+        if thinks && job.rate_ignore_thinktime {
+            let excused = job.thinktime.as_secs_f64() - least / rate;
+            self.due[direction] += excused.max(0.0) / job.depth() as f64;
+        }
         let due = self.due_time(direction);
-        self.due[direction] +=
-            gap * if self.job.is_poisson { self.pattern.rng.sample(Exp1) } else { 1.0 };
+        self.due[direction] += bytes / rate;
         Some(due)
     }
 
-    /// After every `thinktime_blocks` operations, each caller thinks before its next.
-    fn think(&self, now: Instant) -> Option<Instant> {
-        let (time, every) = (self.job.thinktime, self.job.thinktime_blocks);
-        let thinks =
-            !time.is_zero() && self.issued >= every && self.issued % every < self.job.depth();
-        thinks.then(|| now + time)
+    /// After every `thinktime_blocks` operations, each caller thinks before its next. After every
+    /// `thinktime_iotime`, all think at once.
+    fn think(&mut self, now: Instant) -> Option<Instant> {
+        let job = &self.job;
+        if job.thinktime_iotime.is_some_and(|time| now >= self.thought_until + time) {
+            self.thought_until = now + job.thinktime;
+        }
+        let is_due = |every: u64| self.issued >= every && self.issued % every < job.depth();
+        let until = job.thinks_every().is_some_and(is_due).then(|| now + job.thinktime);
+        until.or((now < self.thought_until).then_some(self.thought_until))
     }
 }
 
@@ -167,7 +205,8 @@ mod tests {
 
     /// The direction of each operation and the millisecond that it starts in, if each takes no time.
     fn starts(options: &str) -> Vec<(usize, u128)> {
-        let (mut schedule, zero) = (Schedule::new(&plan_of(options).stages[0][0]), Instant::now());
+        let (mut schedule, zero) =
+            (Schedule::new(&plan_of(options).stages[0].instances[0]), Instant::now());
         schedule.begin(zero);
         let (mut now, mut starts) = (schedule.start, Vec::new());
         while let Some(turn) = schedule.next(now) {
@@ -181,7 +220,7 @@ mod tests {
 
     #[test]
     fn delays_rates_thinking_and_runtimes_set_the_times() {
-        let times = |options| Vec::from_iter(starts(options).iter().map(|start| start.1));
+        let times = |options: &str| Vec::from_iter(starts(options).iter().map(|start| start.1));
         assert_eq!(times("size=12k rate=40k startdelay=2"), [2000, 2100, 2200]);
         assert_eq!(times("size=20k thinktime=3ms thinktime_blocks=2"), [0, 0, 3, 3, 6]);
         assert_eq!(
@@ -189,11 +228,31 @@ mod tests {
             [0, 250, 500, 750]
         );
         assert_eq!(times("size=8k rate_iops=4 runtime=1"), [0, 250]);
+        let paced = "size=24k rate_iops=10 thinktime=1s";
+        assert_eq!(
+            times(&format!("{paced} thinktime_iotime=200ms")),
+            [0, 100, 200, 1200, 1200, 1200]
+        );
+        assert_eq!(
+            times(&format!("{paced} thinktime_blocks=3 rate_ignore_thinktime=1")),
+            [0, 100, 200, 1200, 1300, 1400]
+        );
+        for sizes in ["bsrange=4k-64k", "bssplit=4k/50:64k/50"] {
+            let count =
+                times(&format!("size=1g {sizes} rate_iops=1000 time_based runtime=100")).len();
+            assert!((11_400..12_200).contains(&count), "{sizes}: {count}");
+        }
         let poisson = times("size=4k rate_iops=1000 rate_process=poisson time_based runtime=10");
         assert!(
             (9700..10_300).contains(&poisson.len())
                 && poisson.windows(2).any(|it| it[1] > it[0] + 4)
         );
+    }
+
+    #[test]
+    fn a_backlog_is_read_back_between_the_writes() {
+        let starts = starts("size=20k rw=write verify=md5 verify_backlog=2");
+        assert_eq!(Vec::from_iter(starts.iter().map(|it| it.0)), [1, 1, 0, 0, 1, 1, 0, 0, 1]);
     }
 
     #[test]

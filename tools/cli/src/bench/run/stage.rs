@@ -1,24 +1,30 @@
 //! Instances that run at once.
 
-use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
-use futures_util::future::try_join_all;
+use blockyard::Stats;
+use futures_util::future::{try_join, try_join_all};
+use parking_lot::Mutex;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tokio::runtime::{self, Handle, Runtime};
-use tokio::time::{MissedTickBehavior, interval_at, sleep_until};
+use tokio::time::{MissedTickBehavior, interval_at};
 
 use super::blocks::Blocks;
-use super::callers::{Placement, Running, State};
-use super::meter::{Meter, Usage};
+use super::callers::{Placement, Running};
+use super::host::HostUse;
+use super::meter::Usage;
+use super::state::State;
+use super::watch::{self, Steadiness};
 use super::{Outcome, StageResult, ingest};
-use crate::bench::job::{Callers, Instance, IoEngine, Plan, Stage};
+use crate::bench::job::{Callers, ExitWhat, Instance, IoEngine, Stage};
 
 pub struct RunningStage {
     instances: Vec<Arc<Running>>,
+    /// One for each instance. Of those that are reported together, the first has theirs.
+    steadiness: Vec<Mutex<Steadiness>>,
     blocks: Arc<Blocks>,
     /// Those of the instances that have `cpus_allowed`.
     _runtimes: Vec<Runtime>,
@@ -29,16 +35,13 @@ pub type Status<'a> = Option<(Duration, &'a dyn Fn(StageResult) -> Result<()>)>;
 
 impl RunningStage {
     /// It must be dropped outside `runtime`.
-    pub fn new(
-        plan: &Plan,
-        stage: &Stage,
-        blocks: Arc<Blocks>,
-        runtime: &Handle,
-        syncs_each_put: bool,
-    ) -> Result<Self> {
-        let (mut runtimes, mut stops) = (Vec::new(), BTreeMap::<_, Arc<AtomicBool>>::new());
-        let mut instances = Vec::new();
-        for instance in stage {
+    pub fn new(stage: &Stage, blocks: Arc<Blocks>, runtime: &Handle) -> Result<Self> {
+        let (mut runtimes, mut instances) = (Vec::new(), Vec::<Arc<Running>>::new());
+        let mut ramp_bytes = Arc::default();
+        for instance in &stage.instances {
+            if !instances.last().is_some_and(|last| instance.is_reported_with(&last.instance)) {
+                ramp_bytes = Arc::default();
+            }
             let mut placement = Placement { runtime: runtime.clone(), cpus: cpus_of(instance)? };
             if let Some(cpus) = placement.cpus.filter(|_| instance.job.callers() == Callers::Tasks)
             {
@@ -51,18 +54,19 @@ impl RunningStage {
                 placement.runtime = own.handle().clone();
                 runtimes.push(own);
             }
-            let invalidates = plan.invalidates(instance);
+            let invalidates = stage.invalidates(instance);
             instances.push(Arc::new(Running {
                 instance: instance.clone(),
                 blocks: blocks.clone(),
-                must_stop: stops.entry(instance.group).or_default().clone(),
+                must_stop: false.into(),
                 placement,
                 invalidates,
-                flushes_each_write: instance.job.sync.is_some() && !syncs_each_put,
-                state: State::new(instance, invalidates),
+                flushes_each_write: instance.job.sync.is_some() && !stage.store.syncs_each_put,
+                state: State::new(instance, invalidates, Arc::clone(&ramp_bytes)).into(),
             }));
         }
-        Ok(Self { instances, blocks, _runtimes: runtimes })
+        let steadiness = instances.iter().map(|_| Mutex::default()).collect();
+        Ok(Self { instances, steadiness, blocks, _runtimes: runtimes })
     }
 
     /// Lays out what the stage reads, and starts it cold. None of this is timed.
@@ -73,42 +77,60 @@ impl RunningStage {
             extents.dedup();
             extents
         };
-        let missing = extents_of(|it| it.instance.job.needs_layout());
+        let missing = extents_of(|it| it.instance.lays_out);
         self.blocks.lay_out(&missing).await.context("cannot lay out the files")?;
-        self.blocks.invalidate(&extents_of(|it| it.invalidates)).await
+        self.blocks.invalidate(&extents_of(|it| it.invalidates)).await?;
+        self.blocks
+            .pre_read(&extents_of(|it| it.instance.lays_out && it.instance.job.pre_read))
+            .await
     }
 
-    pub async fn run(&self, status: Status<'_>) -> Result<StageResult> {
-        let hits_before = self.blocks.engine.stats().await?;
-        let (mut usage_before, started) = (Usage::of_process(), Instant::now());
-        let begin = |running: &Arc<Running>| {
-            let mut state = running.state();
-            state.schedule.begin(started);
-            state.meter.origin = state.schedule.start + running.instance.job.ramp_time;
-            state.meter.origin
-        };
-        let mut first_origin = self.instances.iter().map(begin).min().filter(|&it| it > started);
-        let result = async |usage_before| -> Result<StageResult> {
-            let outcomes = self.outcomes(Usage::of_process().plus(usage_before, -1.0));
-            Ok(StageResult::new(outcomes, &hits_before, self.blocks.engine.stats().await?))
+    /// `directories` are those of its stores.
+    pub async fn run(&self, directories: &[PathBuf], status: Status<'_>) -> Result<StageResult> {
+        let has_disks = self.instances.iter().any(|it| it.instance.job.disk_util);
+        let directories = if has_disks { directories } else { &[] };
+        let stats_before = self.stats().await?;
+        let (host_before, started) = (HostUse::read(directories, Duration::ZERO), Instant::now());
+        self.instances.iter().for_each(|it| it.state().begin(started));
+        let result = async || -> Result<StageResult> {
+            let host = HostUse::read(directories, started.elapsed()).since(&host_before);
+            Ok(StageResult::new(self.outcomes(), host, &stats_before, self.stats().await?))
         };
 
         let period = status.map_or(Duration::from_secs(3600), |status| status.0);
         let mut ticks = interval_at((started + period).into(), period);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut work = Box::pin(self.work());
+        let (mut work, mut watching) = (Box::pin(self.work()), Box::pin(self.watch()));
         loop {
             tokio::select! {
                 outcome = &mut work => break outcome?,
-                () = sleep_until(first_origin.unwrap_or(started).into()), if first_origin.is_some() => {
-                    (usage_before, first_origin) = (Usage::of_process(), None);
-                }
+                outcome = &mut watching => outcome?,
                 _ = ticks.tick() => if let Some((_, report)) = status {
-                    report(result(usage_before).await?)?;
+                    report(result().await?)?;
                 }
             }
         }
-        result(usage_before).await
+        result().await
+    }
+
+    pub fn stop(&self) {
+        self.instances.iter().for_each(|it| it.stop());
+    }
+
+    async fn stats(&self) -> Result<Vec<Stats>> {
+        Ok(try_join_all(self.blocks.engines.iter().map(|it| it.stats())).await?)
+    }
+
+    /// Returns only with an error.
+    async fn watch(&self) -> Result<()> {
+        let teams =
+            self.instances.chunk_by(|one, next| next.instance.is_reported_with(&one.instance));
+        let found = |team: &[Arc<Running>]| {
+            &self.steadiness[team[0].instance.number - self.instances[0].instance.number]
+        };
+        let steady_states = try_join_all(teams.map(|team| watch::steady_state(team, found(team))));
+        try_join(steady_states, try_join_all(self.instances.iter().map(watch::least_rate))).await?;
+        std::future::pending().await
     }
 
     async fn work(&self) -> Result<()> {
@@ -118,39 +140,58 @@ impl RunningStage {
             .cloned()
             .partition(|it| it.instance.job.ioengine == IoEngine::Stream);
         let teams = others.into_iter().map(|it| vec![it]).chain([streams]);
-        let tasks = teams.filter(|team| !team.is_empty()).map(|team| {
-            tokio::spawn(async move {
-                let first = team[0].clone();
-                let job = &first.instance.job;
-                let outcome = match job.ioengine {
-                    IoEngine::Stream => ingest::run(team).await,
-                    _ => first.run().await,
-                };
-                first.must_stop.fetch_or(job.exitall, Ordering::Relaxed);
-                outcome.with_context(|| format!("job {:?}", job.name))
-            })
+        // As in fio, any job's end counts once one job has `exitall`.
+        let exits_all = self.instances.iter().any(|it| it.instance.job.exitall);
+        let tasks = teams.filter(|team| !team.is_empty()).map(async |team| {
+            let (first, members) = (team[0].clone(), team.clone());
+            let Instance { job, group, .. } = &team[0].instance;
+            let outcome = match job.ioengine {
+                IoEngine::Stream => tokio::spawn(ingest::run(members)).await?,
+                _ => tokio::spawn(async move { first.run().await }).await?,
+            };
+            let ends = |it: &&Arc<Running>| {
+                job.exit_what != ExitWhat::Group || it.instance.group == *group
+            };
+            let others = if exits_all { &self.instances[..] } else { &[] };
+            others.iter().filter(ends).chain(&team).for_each(|it| it.stop());
+            outcome.with_context(|| format!("job {:?}", job.name))
         });
-        try_join_all(tasks.map(async |task| task.await?)).await.map(drop)
+        try_join_all(tasks).await.map(drop)
     }
 
     /// Shards work for all instances at once, so each is charged by its share of the operations.
-    fn outcomes(&self, usage: Usage) -> Vec<Outcome> {
-        let now = Instant::now();
-        let meters = Vec::from_iter(self.instances.iter().map(|it| it.state().snapshot(now)));
-        let total: u64 = meters.iter().map(|meter| meter.measured.operations()).sum();
-        let outcome = |(running, Meter { mut measured, timeline, .. }): (&Arc<Running>, Meter)| {
+    fn outcomes(&self) -> Vec<Outcome> {
+        let (now, clock) = (Instant::now(), SystemTime::now());
+        let ramp_ends = self.instances.iter().filter_map(|running| {
+            let state = running.state();
+            Some((state.meter.origin, state.usage_before?))
+        });
+        let first = ramp_ends.min_by_key(|end| end.0);
+        let usage = first.map_or_else(Usage::default, |it| Usage::of_process().plus(it.1, -1.0));
+        let outcome = |(running, steadiness): (&Arc<Running>, &Mutex<Steadiness>)| {
+            let meter = running.state().snapshot(now);
+            Outcome {
+                instance: running.instance.clone(),
+                started: clock - now.duration_since(meter.origin),
+                measured: meter.measured,
+                timeline: meter.timeline,
+                steadiness: steadiness.lock().clone(),
+            }
+        };
+        let mut outcomes = Vec::from_iter(self.instances.iter().zip(&self.steadiness).map(outcome));
+        let total: u64 = outcomes.iter().map(|it| it.measured.operations()).sum();
+        for Outcome { measured, .. } in &mut outcomes {
             let share = measured.operations() as f64 / total.max(1) as f64;
             measured.usage = Usage::default().plus(usage, share);
-            Outcome { instance: running.instance.clone(), measured, timeline }
-        };
-        self.instances.iter().zip(meters).map(outcome).collect()
+        }
+        outcomes
     }
 }
 
-/// An error or a signal leaves callers at work.
+/// An error leaves callers at work.
 impl Drop for RunningStage {
     fn drop(&mut self) {
-        self.instances.iter().for_each(|it| it.must_stop.store(true, Ordering::Relaxed));
+        self.stop();
     }
 }
 

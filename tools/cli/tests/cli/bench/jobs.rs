@@ -76,7 +76,7 @@ fn flags_are_global_until_a_name_starts_a_job() {
     sandbox
         .run("bench --size=8k --fixedbufs --parse-only")
         .succeeds()
-        .says("fixedbufs has no effect");
+        .prints("fixedbufs has no effect");
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! `blockyard bench`, and how it agrees with fio where that is installed.
 
 mod against_fio;
+mod as_fio;
 mod jobs;
+mod random_jobs;
 mod safety;
 
 use serde_json::Value;

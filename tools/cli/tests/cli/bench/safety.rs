@@ -18,13 +18,13 @@ fn files_and_stores_that_a_job_names_stay_as_they_were() {
     let before = sandbox.snapshot("s");
     let absolute = sandbox.path("s/precious");
     let jobs = format!(
-        "[global] size=1m rw=write directory=s stonewall unlink=1 [scratch] filename=precious \
+        "[global] size=1m rw=write stonewall unlink=1 [scratch] filename=precious directory=s \
          [durable] filename={} end_fsync=1",
         absolute.display()
     );
     for flags in ["", "--dir s"].into_iter().chain(has_fio().then_some("--compare fio --rounds 1"))
     {
-        sandbox.bench(&jobs, flags).succeeds().says("is only a name for blocks");
+        sandbox.bench(&jobs, flags).succeeds().prints(sandbox.path("s").to_str().unwrap());
         assert!(sandbox.snapshot("s") == before, "{flags}");
     }
     sandbox.bench("[job] size=1m directory=absent", "").fails("\"absent\" does not exist");
@@ -46,7 +46,7 @@ fn a_log_replaces_only_a_log() {
 }
 
 #[test]
-fn an_interrupted_bench_removes_its_data() {
+fn an_interrupted_bench_reports_and_removes_its_data() {
     let cases = [
         ("--callers=tasks", Signal::INT, ".seg"),
         ("--fsync=8", Signal::TERM, ".seg"),
@@ -66,7 +66,27 @@ fn an_interrupted_bench_removes_its_data() {
             thread::sleep(Duration::from_millis(1));
         }
         kill_process(Pid::from_child(&child), signal).unwrap();
-        Run(child.wait_with_output().unwrap()).fails("interrupted");
+        let run = Run(child.wait_with_output().unwrap()).says("interrupted");
+        assert_eq!(run.0.status.code(), Some(128));
+        run.prints(if flags.contains("fio") { "Versions: blockyard" } else { "job: (groupid=0" });
         assert_eq!(sandbox.names(""), [""; 0], "{flags}");
+    }
+}
+
+#[test]
+fn rewriting_a_file_takes_a_small_multiple_of_its_size() {
+    for options in ["--bs=4k", "--bs=1m --end_fsync=1"] {
+        let sandbox = Sandbox::new();
+        let line =
+            format!("bench --shards 2 --rw=randwrite --size=4m --direct=1 --loops=40 {options}");
+        let (mut child, mut most) = (sandbox.command(&line).spawn().unwrap(), 0);
+        while child.try_wait().unwrap().is_none() {
+            // Listing first keeps a file that is deleted from counting beside its successor.
+            let files = Vec::from_iter(WalkDir::new(sandbox.path("")).into_iter().flatten());
+            let files = files.iter().flat_map(|it| it.metadata()).filter(|it| it.is_file());
+            most = files.map(|file| file.len()).sum::<u64>().max(most);
+        }
+        Run(child.wait_with_output().unwrap()).succeeds();
+        assert!(most <= (3 * 4 + 2 * 4 + 1) << 20, "{options}: {most}");
     }
 }
