@@ -66,10 +66,10 @@ impl SteadyState {
         let limit = limit.context("it needs a limit, as in iops:2%")?;
         let mut metrics = [Metric::Bandwidth, Metric::Latency].into_iter();
         self.metric = metrics.find(|it| kind.starts_with(it.name())).unwrap_or(Metric::Iops);
-        let percent = limit.text.strip_suffix('%').map(str::trim_end);
+        let percent = limit.percentage();
         (self.is_slope, self.is_percent) = (kind.ends_with("_slope"), percent.is_some());
         self.limit = match (percent, self.metric) {
-            (Some(text), _) => Value { text, ..limit }.fraction()?,
+            (Some(percent), _) => percent.fraction()?,
             (None, Metric::Iops) => limit.fraction()?,
             (None, Metric::Bandwidth) => limit.number()? as f64,
             (None, Metric::Latency) => limit.time(Duration::from_micros(1))?.as_nanos() as f64,

@@ -52,11 +52,17 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// The number before a percent sign. bench-fio writes two, and fio lets it.
+    pub fn percentage(self) -> Option<Self> {
+        let text = self.text.strip_suffix('%')?.trim_end_matches(['%', ' ']);
+        Some(Self { text, ..self })
+    }
+
     /// Bytes, or a percentage of a file. To fio, 0 leaves it unset.
     pub fn amount(self) -> Result<Option<Amount>> {
-        Ok(match self.text.strip_suffix('%') {
-            Some(text) => {
-                let percent = Self { text, ..self }.within(0..=100)?;
+        Ok(match self.percentage() {
+            Some(percent) => {
+                let percent = percent.within(0..=100)?;
                 (percent > 0).then_some(Amount::Percent(percent))
             }
             None => self.unless_zero()?.map(Amount::Bytes),

@@ -133,7 +133,7 @@ fn ramps_steady_states_and_limits_decide_what_is_measured() {
     assert_eq!(counts(&report["jobs"][0])[0], 75);
     let endless = "--name=a --size=1m --time_based --runtime=1h --numjobs=2 --group_reporting";
     let report =
-        sandbox.json_as_fio(&format!("{endless} --ss=iops:900% --ss_dur=60ms --ss_interval=20ms"));
+        sandbox.json_as_fio(&format!("{endless} --ss=iops:900%% --ss_dur=60ms --ss_interval=20ms"));
     let found = &report["jobs"][0]["steadystate"];
     assert_eq!(
         (&found["attained"], found["data"]["iops"].as_array().unwrap().len()),
