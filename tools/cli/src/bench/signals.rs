@@ -29,6 +29,8 @@ impl Interruptible {
         let runtime = Runtime::new().context("cannot start the callers' threads")?;
         let mut kinds = vec![SignalKind::interrupt(), SignalKind::terminate()];
         kinds.extend(Some(SignalKind::hangup()).filter(|&kind| !is_ignored(kind)));
+        // It asks for a report, and from here on does not end the process.
+        runtime.block_on(async { signal(SignalKind::user_defined1()).map(drop) })?;
         let signals =
             runtime.block_on(async { kinds.into_iter().map(signal).collect::<Result<_, _>>() })?;
         Ok(Self { runtime, signals: RefCell::new(signals) })

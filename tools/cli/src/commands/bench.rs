@@ -238,7 +238,7 @@ fn measure(
         results.borrow_mut().pop();
         printed
     };
-    let status = args.status_interval.map(|interval| (interval, &report_so_far as _));
+    let status = Some((args.status_interval, &report_so_far as _));
     let run = |stages| runner.run(stages, status, |result| results.borrow_mut().push(result));
     let last = runner.plan.sequences().map(run).find(|goes_on| !matches!(goes_on, Ok(true)));
     let (ending, results) = (ending(last.transpose().map(drop))?, results.take());

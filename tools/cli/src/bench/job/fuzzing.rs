@@ -66,8 +66,9 @@ pub fn exercise(contents: &[u8]) -> bool {
             for extent in &instance.extents {
                 let file = &stage.files[extent.file];
                 assert!(job.most_size() <= extent.len);
-                assert!(extent.start + extent.len <= file.blocks * file.block_size);
-                let written = [extent.start, job.sizes[WRITE].least, job.step(WRITE)];
+                assert!(file.padding + extent.start + extent.len <= file.blocks * file.block_size);
+                let written =
+                    [file.padding + extent.start, job.sizes[WRITE].least, job.step(WRITE)];
                 let is_whole_blocks = written.iter().all(|it| it.is_multiple_of(file.block_size));
                 assert!(is_whole_blocks || !job.writes());
             }

@@ -172,7 +172,7 @@ pub(super) fn apply(
         "rate_iops" => value.per_direction(&mut job.rate_iops, |part, _| part.number())?,
         "rate_process" => job.is_poisson = value.word("linear poisson")? == "poisson",
         "thinktime" => job.thinktime = value.time(MICROSECONDS)?,
-        "thinktime_blocks" => job.thinktime_blocks = Some(count(value)?),
+        "thinktime_blocks" => job.thinktime_blocks = Some(value.number()?.max(1)),
         "thinktime_iotime" => job.thinktime_iotime = unless_zero(seconds(value)?),
         "rate_ignore_thinktime" => job.rate_ignore_thinktime = value.flag()?,
         "rate_min" => value.per_direction(&mut job.rate_min, |part, _| part.number())?,

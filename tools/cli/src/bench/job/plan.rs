@@ -164,6 +164,9 @@ impl<'a> Planner<'a> {
 
     fn add(&mut self, section: &'a Section, mut draft: Draft) -> Result<()> {
         self.settle(&mut draft)?;
+        // As in fio, it holds for every job from here on.
+        let last = self.waiting.last().and_then(|stage| stage.0.last());
+        draft.job.exitall |= last.is_some_and(|it| it.0.job.exitall);
         let mut options = draft.written();
         let is_own = |name: &str| section.settings.iter().any(|it| it.name == name);
         options.retain(|option| is_own(&option.0) || !self.plan.global_options.contains(option));

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 
 use super::files::MAX_BLOCKS;
 use super::syntax::Location;
-use super::{Amount, Buffers, Extent, Job, Level, READ, WRITE};
+use super::{Amount, Buffers, Callers, Extent, IoEngine, Job, Level, READ, WRITE};
 
 const MAX_BLOCKS_PER_OPERATION: u64 = 1 << 16;
 
@@ -28,8 +28,8 @@ pub struct Stage {
 pub struct StoreKind {
     pub is_persistent: bool,
     pub syncs_each_put: bool,
-    /// Whether blocks are replaced, which leaves garbage.
-    pub is_rewritten: bool,
+    /// Whether it gets a quota, because blocks are replaced. A stream has no size to base one on.
+    pub is_bounded: bool,
 }
 
 /// One of a job's `numjobs` copies.
@@ -56,7 +56,11 @@ pub struct File {
     pub place: usize,
     /// Every write is of whole blocks.
     pub block_size: u64,
+    /// What the first block has before the file's first byte, so that writes start where blocks do.
+    pub padding: u64,
     pub blocks: u64,
+    /// Whether its ids are chosen so that one shard owns them all.
+    pub is_shard_local: bool,
     pub level: Level,
     pub buffers: Buffers,
 }
@@ -65,7 +69,9 @@ pub struct File {
 #[derive(Clone, Default)]
 struct Past {
     exists: bool,
-    /// The common divisor of the sizes and offsets written, or 0.
+    /// Where the first writer started, and the common divisor of the sizes written and of the offsets
+    /// from there, or 0.
+    origin: u64,
     write_grain: u64,
     buffers: Option<Buffers>,
     level: Option<Level>,
@@ -105,7 +111,7 @@ impl Stage {
         let mut blocks = BTreeMap::<_, u64>::new();
         for &Extent { file, start, len } in BTreeSet::from_iter(counted.flat_map(|it| &it.extents))
         {
-            let size = self.files[file].block_size;
+            let (size, start) = (self.files[file].block_size, self.files[file].padding + start);
             *blocks.entry(file).or_default() += (start + len).div_ceil(size) - start / size;
         }
         let files = blocks.into_iter().map(|(file, blocks)| (&self.files[file], blocks));
@@ -129,10 +135,12 @@ impl Stage {
         let written = Vec::from_iter(writers().flat_map(|it| &it.extents).map(|it| it.file));
         let are_shared = BTreeSet::from_iter(&written).len() < written.len();
         let mut syncs = self.instances.iter().filter(|it| it.job.writes()).map(|it| it.job.sync);
+        let is_stream = |it: &Instance| it.job.ioengine == IoEngine::Stream;
         StoreKind {
             is_persistent: self.instances.iter().any(persists),
             syncs_each_put: syncs.clone().next().is_some() && syncs.all(|it| it.is_some()),
-            is_rewritten: are_shared || writers().any(rewrites),
+            is_bounded: (are_shared || writers().any(rewrites))
+                && !self.instances.iter().any(is_stream),
         }
     }
 }
@@ -191,9 +199,13 @@ impl Past {
     fn divide(&mut self, location: &Location, users: &[(Arc<Job>, Extent, usize)]) -> Result<File> {
         let path = location.path.clone();
         let jobs = || users.iter().map(|user| &user.0);
+        if self.write_grain == 0 {
+            self.origin = users.iter().find(|it| it.0.writes()).unwrap_or(&users[0]).1.start;
+        }
+        let origin = self.origin;
         let grain = |direction, is_counted: fn(&Job) -> bool| {
             let counted = users.iter().filter(|it| it.0.directions[direction] && is_counted(&it.0));
-            counted.map(|it| grain(&it.0, it.1, direction)).fold(0, common_divisor)
+            counted.map(|it| grain(&it.0, it.1, origin, direction)).fold(0, common_divisor)
         };
         self.write_grain = common_divisor(self.write_grain, grain(WRITE, Job::writes));
         let grains = [self.write_grain, grain(READ, |_| true), grain(WRITE, |_| true)];
@@ -204,7 +216,8 @@ impl Past {
              and an operation covers at most {MAX_BLOCKS_PER_OPERATION}"
         );
         let end = users.iter().map(|it| it.1.start + it.1.len).max().unwrap_or(0);
-        let blocks = end.div_ceil(block_size);
+        let padding = origin.next_multiple_of(block_size) - origin;
+        let blocks = (padding + end).div_ceil(block_size);
         ensure!(blocks <= MAX_BLOCKS, "{path:?} has more than {MAX_BLOCKS} blocks");
 
         let mut levels = jobs().filter_map(|job| job.level);
@@ -223,21 +236,39 @@ impl Past {
         let buffers = self.buffers.clone().unwrap_or(users[0].0.buffers.clone());
         ensure!(written.all(|it| *it == buffers), "jobs write other contents to {path:?} at once");
         self.exists |= jobs().any(|job| job.uses_blocks() && !job.create_only);
-        Ok(File { path, place: users[0].2, block_size, blocks, level, buffers })
+        let is_shard_local = jobs().any(|job| job.callers() == Callers::Shards);
+        Ok(File {
+            path,
+            place: users[0].2,
+            block_size,
+            padding,
+            blocks,
+            is_shard_local,
+            level,
+            buffers,
+        })
     }
 }
 
-/// What all of a direction's sizes and offsets are multiples of.
-fn grain(job: &Job, Extent { start, len, .. }: Extent, direction: usize) -> u64 {
+/// What all of a direction's sizes, and its offsets from `origin`, are multiples of.
+fn grain(job: &Job, Extent { start, len, .. }: Extent, origin: u64, direction: usize) -> u64 {
     let sizes = &job.sizes[direction];
     // A map cuts operations short where the other direction has been.
     let map_unit = if job.uses_map() { job.least_size() } else { 0 };
     // A split's sizes are rounded to the least, and going backwards counts from the end.
     let most = if sizes.split.is_empty() { sizes.most } else { 0 };
     let end = if job.stride < 0 { len } else { 0 };
-    [sizes.least, most, job.step(direction), job.stride.unsigned_abs(), start, end, map_unit]
-        .into_iter()
-        .fold(0, common_divisor)
+    [
+        sizes.least,
+        most,
+        job.step(direction),
+        job.stride.unsigned_abs(),
+        start.abs_diff(origin),
+        end,
+        map_unit,
+    ]
+    .into_iter()
+    .fold(0, common_divisor)
 }
 
 fn common_divisor(one: u64, other: u64) -> u64 {

@@ -120,6 +120,7 @@ fn a_block_is_the_common_divisor_of_what_is_written_so_far() {
         ("[a]\nrw=write\nbs=1m\n[b]\nbs=4k\nstonewall", &[1 << 20, 1 << 20][..]),
         ("[a]\nrw=write\nbs=12k\n[b]\nrw=write\nbs=8k", &[4 << 10]),
         ("[a]\nrw=write\nbs=8k\nnumjobs=2\noffset_increment=10k", &[2 << 10]),
+        ("[a]\nrw=write\noffset=1001\n[b]\nstonewall", &[4 << 10, 4 << 10]),
         ("[a]\nbs=64k\n[b]\nbs=16k", &[16 << 10]),
         ("[a]\nbs=512k\n[b]\nrw=write\nstonewall", &[512 << 10, 4 << 10]),
     ] {
@@ -138,6 +139,7 @@ fn later_jobs_change_nothing_of_a_stage() {
         "rw=randrw sync=1",
         "invalidate=0",
         "level=memory_only",
+        "callers=shards",
         "rw=write loops=9 zero_buffers",
         "size=8m directory=x filename=g",
     ];

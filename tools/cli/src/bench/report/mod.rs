@@ -111,12 +111,12 @@ impl Report<'_> {
         let mut found = BTreeSet::new();
         for StageResult { outcomes, stats, .. } in self.results {
             found.extend(stats.iter().filter_map(|it| it.io_fallback.clone()));
-            for Outcome { instance, measured, timeline, .. } in outcomes {
-                let (job, name) = (&instance.job, &instance.job.name);
-                if measured.operations() == 0
-                    && (job.ramp_size.is_some() || !job.ramp_time.is_zero())
-                {
-                    found.insert(format!("job {name:?} ended within its ramp; add time_based"));
+            for Outcome { instance, is_ramping, measured, timeline, .. } in outcomes {
+                let name = &instance.job.name;
+                if *is_ramping && measured.operations() > 0 {
+                    found.insert(format!(
+                        "job {name:?} has not left its ramp, so its figures are the ramp's"
+                    ));
                 }
                 if timeline.entries.as_ref().is_some_and(|it| it.len() == MAX_LOG_ENTRIES) {
                     found.insert(format!(

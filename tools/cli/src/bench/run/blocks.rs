@@ -35,6 +35,7 @@ struct BlockFile {
     engine: Engine,
     contents: Contents,
     block_size: u64,
+    padding: u64,
     blocks: u64,
     level: StorageLevel,
     /// For shard-local callers: the shard that owns every block, and for each the suffix of its id
@@ -53,6 +54,7 @@ impl Blocks {
                 engine: engines[file.place].clone(),
                 contents: Contents::new(&file.buffers, file.block_size)?,
                 block_size: file.block_size,
+                padding: file.padding,
                 blocks: file.blocks,
                 level: match file.level {
                     Level::MemoryOnly => StorageLevel::MemoryOnly,
@@ -104,7 +106,8 @@ impl Blocks {
 
     /// Returns when the engine answered, which is before the answer is checked.
     pub async fn read(&self, read: Operation, checks_all: bool) -> Result<Instant> {
-        let size = self.files[read.file].block_size;
+        let BlockFile { block_size: size, padding, .. } = self.files[read.file];
+        let read = Operation { offset: padding + read.offset, ..read };
         let (first, start) = (read.offset / size, read.offset % size);
         if start + read.len <= size {
             let range = start..start + read.len;
@@ -118,7 +121,8 @@ impl Blocks {
     }
 
     pub async fn write(&self, write: Operation) -> Result<()> {
-        let BlockFile { ref engine, block_size, level, .. } = self.files[write.file];
+        let BlockFile { ref engine, block_size, padding, level, .. } = self.files[write.file];
+        let write = Operation { offset: padding + write.offset, ..write };
         if write.len == block_size {
             let (id, data) = self.named_contents(write.file, write.offset / block_size);
             return Ok(engine.put(id, data, level).await?);
@@ -226,8 +230,13 @@ impl Blocks {
         found: Option<Block>,
         checks_all: bool,
     ) -> Result<()> {
-        let BlockFile { ref name, contents, block_size, level, .. } = self.files[file];
-        let place = || format!("the block at offset {} of {name:?}", block * block_size);
+        let BlockFile { ref name, contents, block_size, padding, level, .. } = self.files[file];
+        let place = || {
+            format!(
+                "the block at offset {} of {name:?}",
+                (block * block_size).saturating_sub(padding)
+            )
+        };
         let found = match found {
             Some(found) => found,
             None if level.uses_disk() => bail!("{} was written, but is missing", place()),
@@ -249,7 +258,8 @@ impl Blocks {
 
     fn all_of<'a>(&'a self, extents: &'a [Extent]) -> AllOf<'a> {
         let of_one = |&Extent { file, start, len }: &Extent| {
-            self.covering(file, start, len).map(move |block| (file, block))
+            self.covering(file, self.files[file].padding + start, len)
+                .map(move |block| (file, block))
         };
         Box::new(extents.iter().flat_map(of_one))
     }

@@ -132,7 +132,7 @@ impl Running {
                 if state.schedule.is_too_late(now) {
                     break;
                 }
-                state.count_start(now);
+                state.count_start();
             }
             // A memory hit never waits, and would keep other tasks off this thread.
             tokio::task::coop::consume_budget().await;

@@ -103,6 +103,7 @@ impl Tally {
         self.unseen.extend(self.sent.try_iter());
         self.seen += count;
         let (now, mut state) = (Instant::now(), running.state());
+        state.end_ramp_if_due(now);
         let line = Operation { direction: WRITE, file: 0, offset: 0, len: line_size };
         while count > 0 {
             let (left, time) = self.unseen.front_mut().context("more lines came than were sent")?;

@@ -94,7 +94,7 @@ pub struct Usage {
 
 #[derive(Clone)]
 pub struct Meter {
-    /// The end of the ramp. What ends earlier is not recorded.
+    /// What ends earlier is not recorded.
     pub origin: Instant,
     pub measured: Measured,
     pub timeline: Timeline,

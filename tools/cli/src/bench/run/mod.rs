@@ -38,8 +38,9 @@ use crate::output::printable;
 #[derive(Clone)]
 pub struct Outcome {
     pub instance: Instance,
-    /// The end of its ramp.
+    /// The end of its ramp, or its start while it is still in that.
     pub started: SystemTime,
+    pub is_ramping: bool,
     pub measured: Measured,
     pub timeline: Timeline,
     pub steadiness: Steadiness,
@@ -66,7 +67,14 @@ impl Outcome {
     pub fn not_started(instance: &Instance) -> Self {
         let Meter { measured, timeline, .. } = Meter::new(&instance.job, Instant::now());
         let (instance, started) = (instance.clone(), SystemTime::UNIX_EPOCH);
-        Self { instance, started, measured, timeline, steadiness: Steadiness::default() }
+        Self {
+            instance,
+            started,
+            is_ramping: false,
+            measured,
+            timeline,
+            steadiness: Steadiness::default(),
+        }
     }
 
     /// A direction's slots, without a last one that the end of the instance cut short.

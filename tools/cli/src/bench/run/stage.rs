@@ -6,11 +6,12 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use blockyard::Stats;
-use futures_util::future::{try_join, try_join_all};
+use futures_util::future::{OptionFuture, try_join, try_join_all};
 use parking_lot::Mutex;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tokio::runtime::{self, Handle, Runtime};
-use tokio::time::{MissedTickBehavior, interval_at};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{Interval, MissedTickBehavior, interval_at};
 
 use super::blocks::Blocks;
 use super::callers::{Placement, Running};
@@ -30,8 +31,8 @@ pub struct RunningStage {
     _runtimes: Vec<Runtime>,
 }
 
-/// How often to report while running, and to whom.
-pub type Status<'a> = Option<(Duration, &'a dyn Fn(StageResult) -> Result<()>)>;
+/// How often to report while running, besides at each SIGUSR1, and to whom.
+pub type Status<'a> = Option<(Option<Duration>, &'a dyn Fn(StageResult) -> Result<()>)>;
 
 impl RunningStage {
     /// It must be dropped outside `runtime`.
@@ -89,25 +90,33 @@ impl RunningStage {
     pub async fn run(&self, directories: &[PathBuf], status: Status<'_>) -> Result<StageResult> {
         let has_disks = self.instances.iter().any(|it| it.instance.job.disk_util);
         let directories = if has_disks { directories } else { &[] };
-        let stats_before = self.stats().await?;
+        let (stats_before, usage_before) = (self.stats().await?, Usage::of_process());
         let (host_before, started) = (HostUse::read(directories, Duration::ZERO), Instant::now());
         self.instances.iter().for_each(|it| it.state().begin(started));
         let result = async || -> Result<StageResult> {
             let host = HostUse::read(directories, started.elapsed()).since(&host_before);
-            Ok(StageResult::new(self.outcomes(), host, &stats_before, self.stats().await?))
+            Ok(StageResult::new(
+                self.outcomes(usage_before),
+                host,
+                &stats_before,
+                self.stats().await?,
+            ))
         };
 
-        let period = status.map_or(Duration::from_secs(3600), |status| status.0);
-        let mut ticks = interval_at((started + period).into(), period);
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let period = status.and_then(|status| status.0);
+        let mut ticks = period.map(|period| interval_at((started + period).into(), period));
+        ticks.iter_mut().for_each(|it| it.set_missed_tick_behavior(MissedTickBehavior::Delay));
+        let mut requests = signal(SignalKind::user_defined1())?;
         let (mut work, mut watching) = (Box::pin(self.work()), Box::pin(self.watch()));
         loop {
             tokio::select! {
                 outcome = &mut work => break outcome?,
                 outcome = &mut watching => outcome?,
-                _ = ticks.tick() => if let Some((_, report)) = status {
-                    report(result().await?)?;
-                }
+                Some(_) = OptionFuture::from(ticks.as_mut().map(Interval::tick)) => {}
+                _ = requests.recv() => {}
+            }
+            if let Some((_, report)) = status {
+                report(result().await?)?;
             }
         }
         result().await
@@ -160,19 +169,21 @@ impl RunningStage {
     }
 
     /// Shards work for all instances at once, so each is charged by its share of the operations.
-    fn outcomes(&self) -> Vec<Outcome> {
+    fn outcomes(&self, usage_before: Usage) -> Vec<Outcome> {
         let (now, clock) = (Instant::now(), SystemTime::now());
         let ramp_ends = self.instances.iter().filter_map(|running| {
             let state = running.state();
             Some((state.meter.origin, state.usage_before?))
         });
         let first = ramp_ends.min_by_key(|end| end.0);
-        let usage = first.map_or_else(Usage::default, |it| Usage::of_process().plus(it.1, -1.0));
+        let usage = Usage::of_process().plus(first.map_or(usage_before, |it| it.1), -1.0);
         let outcome = |(running, steadiness): (&Arc<Running>, &Mutex<Steadiness>)| {
-            let meter = running.state().snapshot(now);
+            let state = running.state();
+            let meter = state.snapshot(now);
             Outcome {
                 instance: running.instance.clone(),
                 started: clock - now.duration_since(meter.origin),
+                is_ramping: state.usage_before.is_none(),
                 measured: meter.measured,
                 timeline: meter.timeline,
                 steadiness: steadiness.lock().clone(),

@@ -16,7 +16,9 @@ const FAR_AWAY: Duration = Duration::from_secs(1 << 32);
 pub struct State {
     job: Arc<Job>,
     pub schedule: Schedule,
+    /// As in fio, it starts again when the ramp ends, so a job that ends sooner still has figures.
     pub meter: Meter,
+    pub ramp_end: Instant,
     /// What the process had used when the ramp ended. It is `None` until then.
     pub usage_before: Option<Usage>,
     /// The bytes done in the ramp, by all the instances that are reported together.
@@ -31,14 +33,24 @@ impl State {
         let (job, mut schedule) = (instance.job.clone(), Schedule::new(instance));
         schedule.pauses_between_passes |= invalidates;
         let meter = Meter::new(&job, schedule.start);
-        Self { job, schedule, meter, usage_before: None, ramp_bytes, in_flight: 0, phase: None }
+        let ramp_end = schedule.start;
+        Self {
+            job,
+            schedule,
+            meter,
+            ramp_end,
+            usage_before: None,
+            ramp_bytes,
+            in_flight: 0,
+            phase: None,
+        }
     }
 
     /// The instance starts its delay at `now`.
     pub fn begin(&mut self, now: Instant) {
         self.schedule.begin(now);
         let ramp = self.job.ramp_size.map_or(self.job.ramp_time, |_| FAR_AWAY);
-        self.meter.origin = self.schedule.start + ramp;
+        (self.meter.origin, self.ramp_end) = (self.schedule.start, self.schedule.start + ramp);
     }
 
     /// What has been measured, with the time of the phase that is under way.
@@ -58,20 +70,19 @@ impl State {
         self.end_ramp_if_due(now);
         self.schedule.next(now).inspect(|turn| {
             if turn.not_before.is_none() {
-                self.count_start(now);
+                self.count_start();
             }
         })
     }
 
-    pub fn count_start(&mut self, now: Instant) {
+    pub fn count_start(&mut self) {
         self.in_flight += 1;
-        if now >= self.meter.origin {
-            self.meter.measured.depths[self.in_flight.min(64).ilog2() as usize] += 1;
-        }
+        self.meter.measured.depths[self.in_flight.min(64).ilog2() as usize] += 1;
     }
 
     pub fn count_end(&mut self, operation: Operation, times: [Instant; 2]) {
         self.in_flight -= 1;
+        self.end_ramp_if_due(times[1]);
         self.meter.record(operation, 1, times);
         if self.usage_before.is_none() {
             self.ramp_bytes.fetch_add(operation.len, Ordering::Relaxed);
@@ -83,11 +94,12 @@ impl State {
             return;
         }
         if self.job.ramp_size.is_some_and(|size| self.ramp_bytes.load(Ordering::Relaxed) >= size) {
-            self.meter.origin = now;
+            self.ramp_end = now;
         }
-        if now >= self.meter.origin {
+        if now >= self.ramp_end {
+            self.meter = Meter::new(&self.job, self.ramp_end);
             self.usage_before = Some(Usage::of_process());
-            self.schedule.end_ramp(self.meter.origin);
+            self.schedule.end_ramp(self.ramp_end);
         }
     }
 }

@@ -41,7 +41,7 @@ impl Stores<'_> {
         stage: &Stage,
         work: impl FnOnce(Vec<Engine>) -> Result<T>,
     ) -> Result<T> {
-        let is_bounded = stage.store.is_rewritten && !self.has_quota;
+        let is_bounded = stage.store.is_bounded && !self.has_quota;
         let (mut config, mut shards) = (self.config.clone(), 0);
         if is_bounded || stage.places.len() > 1 {
             // Only an engine can tell what the settings come to on this host.

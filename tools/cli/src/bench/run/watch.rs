@@ -75,7 +75,7 @@ async fn each_interval(
     interval: Duration,
     mut look: impl FnMut([Sample; 2], f64) -> Result<()>,
 ) -> Result<()> {
-    let start = || team[0].state().meter.origin + delay;
+    let start = || team[0].state().ramp_end + delay;
     // The end of a ramp of some size is known only when it comes.
     while let Some(left) = start().checked_duration_since(Instant::now()) {
         sleep(left.min(interval)).await;

@@ -131,6 +131,8 @@ fn ramps_steady_states_and_limits_decide_what_is_measured() {
     let sandbox = Sandbox::new();
     let report = sandbox.json_as_fio("--name=a --size=400k --ramp_size=100k");
     assert_eq!(counts(&report["jobs"][0])[0], 75);
+    let report = sandbox.json_as_fio("--name=a --size=400k --offset=1001 --rw=rw --ramp_time=1h");
+    assert_eq!(counts(&report["jobs"][0])[..2].iter().sum::<u64>(), 100);
     let endless = "--name=a --size=1m --time_based --runtime=1h --numjobs=2 --group_reporting";
     let report =
         sandbox.json_as_fio(&format!("{endless} --ss=iops:900%% --ss_dur=60ms --ss_interval=20ms"));
