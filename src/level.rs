@@ -63,6 +63,8 @@ pub struct PutOptions {
     pub(crate) ttl: Option<Duration>,
     pub(crate) is_protected: bool,
     pub(crate) shape: Bytes,
+    /// The store is a cache, and writes the block to disk only if it earns that.
+    pub(crate) needs_admission: bool,
 }
 
 impl PutOptions {

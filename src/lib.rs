@@ -23,6 +23,7 @@ mod arena;
 mod barrier;
 mod block;
 mod block_id;
+mod cache;
 mod disk;
 mod engine;
 mod error;
@@ -34,6 +35,7 @@ mod level;
 pub mod limits;
 mod memory;
 mod offload;
+mod policy;
 mod pool;
 mod serial;
 mod shard;
@@ -54,9 +56,10 @@ mod sync;
 pub use block::{Block, BlockStatus};
 pub use block_id::{BlockId, BlockKind};
 pub use bytes::Bytes;
+pub use cache::Cache;
 pub use engine::{
-    BlockReader, BlockStream, BlockWriter, Config, Engine, IoMode, PendingPut, Pinning, ShardTask,
-    SyncMode, Verification, blocking,
+    BlockReader, BlockStream, BlockWriter, Computed, Config, Engine, IoMode, PendingPut, Pinning,
+    ShardTask, SyncMode, Verification, blocking,
 };
 pub use error::{BoxError, Error, ErrorKind, Result};
 pub use level::{MemoryMode, PutOptions, StorageLevel};
@@ -64,8 +67,9 @@ pub use level::{MemoryMode, PutOptions, StorageLevel};
 pub use size::parse_size;
 pub use stats::Stats;
 
-/// Runs the examples of the README and of the page on typed values as tests.
+/// Runs the examples of the README and of the pages on typed values and caching as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/values.md")]
+#[doc = include_str!("../docs/cache.md")]
 struct Readme;

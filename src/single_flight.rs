@@ -5,13 +5,22 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
+use futures_lite::future::or;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, WeakShared};
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use crate::{BlockId, Error, ErrorKind, Result};
 
-type Table<T> = HashMap<BlockId, (Validity, WeakShared<BoxFuture<'static, Result<T>>>)>;
+type Table<T> = HashMap<BlockId, Flight<T>>;
+
+struct Flight<T> {
+    validity: Validity,
+    call: WeakShared<BoxFuture<'static, Result<T>>>,
+    /// It is closed once the caller whose work this is has gone.
+    leader: watch::Receiver<()>,
+}
 
 /// The work under way, by id. Whichever callers still wait for it drive it, so it ends early only
 /// if all of them go.
@@ -55,20 +64,23 @@ impl<T: Clone> SingleFlight<T> {
     #[inline]
     pub fn void(&self, id: &str) {
         if self.0.count.load(Ordering::SeqCst) > 0
-            && let Some((validity, _)) = self.0.table.lock().remove(id)
+            && let Some(flight) = self.0.table.lock().remove(id)
         {
-            validity.void();
+            flight.validity.void();
         }
     }
 
     pub fn void_where(&self, chosen: impl Fn(&BlockId) -> bool) {
         let mut table = self.0.table.lock();
-        table.extract_if(|id, _| chosen(id)).for_each(|(_, (validity, _))| validity.void());
+        table.extract_if(|id, _| chosen(id)).for_each(|(_, flight)| flight.validity.void());
     }
 }
 
 impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
     /// The result of the work under way for `id`, or else of what `work` makes, which is then taken.
+    ///
+    /// Work whose own caller has given up may hang. Nobody joins it any more, and those who have joined
+    /// wait only until `grace` ends. They then get `None`.
     ///
     /// Others' work may have read or stored something before this call, and not been polled since. A
     /// caller whose `work` is left must check that the result still holds.
@@ -76,27 +88,36 @@ impl<T: Clone + Send + Sync + 'static> SingleFlight<T> {
         &self,
         id: &BlockId,
         work: &mut Option<impl FnOnce(Validity) -> F>,
-    ) -> Result<T>
+        grace: impl Future,
+    ) -> Option<Result<T>>
     where
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let call = {
+        let (presence, own) = watch::channel(());
+        let (call, mut leader) = {
             let table = &mut *self.0.table.lock();
-            table.get(id).and_then(|(_, call)| call.upgrade()).unwrap_or_else(|| {
+            let led = table.get(id).filter(|flight| flight.leader.has_changed().is_ok());
+            led.and_then(|it| Some((it.call.upgrade()?, it.leader.clone()))).unwrap_or_else(|| {
                 let work = work.take().expect("a caller stops once its own work has run");
                 self.0.count.fetch_add(1, Ordering::SeqCst);
                 let (calls, validity) = (Self(self.0.clone()), Validity::default());
                 let cleanup = Cleanup { calls, id: id.clone(), validity: validity.clone() };
                 let call = cleanup.after(work(validity.clone())).boxed().shared();
-                // The call that this replaces has no callers left, but may have a put in a shard's
-                // queue.
-                let left =
-                    call.downgrade().and_then(|weak| table.insert(id.clone(), (validity, weak)));
-                left.inspect(|(validity, _)| validity.void());
-                call
+                let flight =
+                    call.downgrade().map(|call| Flight { validity, call, leader: own.clone() });
+                // Nothing else could void the call that this replaces.
+                flight.and_then(|it| table.insert(id.clone(), it)).inspect(|it| it.validity.void());
+                (call, own)
             })
         };
-        call.await
+        let abandoned = async {
+            let _ = leader.changed().await;
+            grace.await;
+            None
+        };
+        let outcome = or(call.map(Some), abandoned).await;
+        drop(presence);
+        outcome
     }
 }
 
@@ -113,8 +134,8 @@ impl<T: Clone> Drop for Cleanup<T> {
         // queue.
         self.validity.void();
         let table = &mut self.calls.0.table.lock();
-        // A newer call may have replaced one that is void, or whose callers have all gone.
-        if table.get(&self.id).is_some_and(|(it, _)| Arc::ptr_eq(&it.0, &self.validity.0)) {
+        // A newer call may have replaced one that is void, or whose own caller has gone.
+        if table.get(&self.id).is_some_and(|it| Arc::ptr_eq(&it.validity.0, &self.validity.0)) {
             table.remove(&self.id);
         }
         self.calls.0.count.fetch_sub(1, Ordering::SeqCst);

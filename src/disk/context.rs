@@ -106,7 +106,12 @@ impl Context {
 
     /// The size that new segments grow to, with the space that is free now.
     pub fn full_segment_size(&self) -> u64 {
-        self.settings.segment_size.min(self.dirs.space.segment_limit())
+        let most = if self.settings.is_cache {
+            self.settings.max_segment_size
+        } else {
+            self.settings.segment_size
+        };
+        most.min(self.dirs.space.segment_limit())
     }
 
     pub fn add_segment(&self, file: Arc<SegmentFile>, phase: Phase, len: u64) -> Rc<Segment> {
@@ -213,7 +218,7 @@ impl Context {
     }
 
     pub fn lacks_headroom(&self) -> bool {
-        self.pressure.cache.as_ref().is_some_and(|it| it.lacks_headroom(self.dirs.used_bytes()))
+        self.pressure.cache.as_ref().is_some_and(|cache| cache.lacks_headroom())
     }
 
     /// Tells the other shards that this one cannot evict. They would otherwise leave the eviction

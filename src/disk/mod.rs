@@ -9,13 +9,14 @@
 //! | `space`, `dirs` | The quota and the directories, which all shards share |
 //! | `segment`, `published`, `file_cache`, `context`, `blob` | One shard's files and I/O |
 //! | `index`, `log` | Where each block is, and appending records |
-//! | `read`, `pacer`, `write`, `claims` | Gets, puts and removals |
+//! | `read`, `pacer`, `write`, `claims`, `admission` | Gets, puts and removals |
 //! | `reclaim` | Compaction, eviction and deletion |
 //! | `recovery` | Opening and repair |
 //!
 //! Only the shard that owns a `DiskStore` calls it, on its own thread. Callers' threads use [`DiskView`] and
 //! [`Claims`].
 
+mod admission;
 mod blob;
 mod claims;
 mod context;
@@ -45,6 +46,7 @@ use futures_util::future::{join, join_all, pending};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 
+use self::admission::Admission;
 use self::blob::BlobFiles;
 pub(crate) use self::blob::FileWriter;
 pub(crate) use self::claims::Claims;
@@ -62,13 +64,13 @@ use self::reclaim::Reclaimer;
 pub(crate) use self::reclaim::eviction::Copies;
 use self::recovery::Recovery;
 pub(crate) use self::recovery::open::Store;
-pub(crate) use self::settings::{DiskSettings, Durability};
+pub(crate) use self::settings::{DiskSettings, Durability, MIN_QUOTA_BYTES_PER_LOG_WRITER};
 pub(crate) use self::write::Attributes;
 use self::write::Writer;
 use crate::barrier::Barrier;
 use crate::expiry::Calendar;
 use crate::io::{Clock, Io};
-use crate::limits::FULL_SIZE_SHARDS;
+use crate::limits::{FULL_SIZE_SHARDS, within};
 use crate::stats::Latency;
 use crate::{Error, Result};
 
@@ -78,6 +80,7 @@ pub(crate) struct DiskStore {
     pub log: Rc<Log>,
     pub reader: Rc<Reader>,
     pub writer: Rc<Writer>,
+    pub admission: Admission,
     pub reclaimer: Reclaimer,
     pub recovery: Recovery,
 }
@@ -106,7 +109,8 @@ impl DiskStore {
                 (ctx.clone(), index.clone(), log.clone(), writer.clone());
             Recovery::new(ctx, index, log, writer, blobs, reclaimer.compactor.clone(), store)
         };
-        let disk = Self { ctx, index, log, reader, writer, reclaimer, recovery };
+        let admission = Admission::new(ctx.clone(), index.clone());
+        let disk = Self { ctx, index, log, reader, writer, admission, reclaimer, recovery };
         disk.recovery.recover(hasher).await?;
         Ok(disk)
     }
@@ -182,6 +186,11 @@ impl DiskStore {
         self.reclaimer.tidy_before_close().await;
         let seals = self.log.writers().map(|log_writer| log_writer.seal());
         let sealed: Result<()> = join_all(seals).await.into_iter().collect();
+        if self.ctx.settings.is_cache
+            && let Err(error) = recovery::history::save(&self.ctx, &self.index).await
+        {
+            tracing::warn!(%error, "the cache's history is lost");
+        }
         // A failed directory does not prevent a clean stop, since its changes are in doubt either
         // way.
         let finished = match self.log.make_durable().await {
@@ -189,6 +198,19 @@ impl DiskStore {
             unsettled => unsettled,
         };
         sealed.and(finished).and(self.reclaimer.reaper.reap().await)
+    }
+
+    /// Changes a cache's quota for all shards, and for later opens. Each shard must then
+    /// [fit](Reclaimer::fit_quota) into it.
+    pub async fn set_quota(&self, quota: u64) -> Result<()> {
+        let Context { settings, dirs, io, buffers, .. } = &*self.ctx;
+        self.ctx.check_changeable()?;
+        // The journals keep the size that they were made with.
+        let journals = log::journal::journal_len(*settings) * settings.placement.shards as u64;
+        within("the disk quota", quota, settings.least_quota().max(8 * journals)..=u64::MAX)?;
+        dirs.update_manifest(io, buffers, |manifest| manifest.cache.quota = Some(quota)).await?;
+        dirs.space.set_quota(quota, settings.segment_size_at(quota));
+        Ok(())
     }
 
     pub fn is_persistent(&self) -> bool {

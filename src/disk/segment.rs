@@ -91,8 +91,9 @@ pub(super) struct Segment {
     pub newest_tombstone: Cell<Serial>,
     /// The oldest put here that is no longer current. Any later tombstone may be what hides it.
     pub oldest_dead: Cell<Option<Serial>>,
-    /// Its place in the queue for eviction: when it was made, or last swept.
-    pub swept: Cell<Serial>,
+    /// In a cache, the bytes of its packed blocks in each queue, and when the newest was queued.
+    pub queued_bytes: [Cell<u64>; 2],
+    pub queued_at: Cell<u64>,
     /// Records that have been appended, but are not in the index yet.
     pub staged: Users,
     pub readers: Users,
@@ -102,7 +103,8 @@ impl Segment {
     pub fn new(key: u32, file: Arc<SegmentFile>, phase: Phase, len: u64) -> Self {
         Self {
             key,
-            swept: file.serial.into(),
+            queued_bytes: Default::default(),
+            queued_at: 0.into(),
             file,
             phase: phase.into(),
             len: len.into(),

@@ -70,7 +70,10 @@ impl Writer {
         data: impl Buf,
     ) -> Result<Staged<'a>> {
         let (name, size) = (name.into(), data.remaining() as u64);
-        if size >= self.ctx.settings.pack_below {
+        // A cache's segments shrink with its quota.
+        let half_segment =
+            self.ctx.dirs.space.cache_segment_size().map_or(u64::MAX, |size| size / 2);
+        if size >= self.ctx.settings.pack_below.min(half_segment) {
             return Box::pin(async {
                 let _space = match &self.ctx.pressure.cache {
                     Some(cache) => cache.admit(size).await,

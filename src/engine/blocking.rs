@@ -21,8 +21,8 @@ use tokio::io::ReadBuf;
 use crate::offload::on_shard_thread;
 use crate::shard::Extent;
 use crate::{
-    Block, BlockId, BlockStatus, BoxError, Config, Error, PendingPut, PutOptions, Result, Stats,
-    Verification,
+    Block, BlockId, BlockStatus, BoxError, Computed, Config, Error, PendingPut, PutOptions, Result,
+    Stats, Verification,
 };
 
 /// The blocking twin of [`crate::Engine`]. Clones are cheap and share the store.
@@ -189,7 +189,7 @@ impl Engine {
     }
 
     /// See [`crate::Engine::get_or_compute`]. The loader may run on any thread that waits for it.
-    pub fn get_or_compute<B: Into<Bytes> + 'static, E: Into<BoxError> + 'static>(
+    pub fn get_or_compute<B: Into<Computed> + 'static, E: Into<BoxError> + 'static>(
         &self,
         id: impl AsRef<str>,
         options: impl Into<PutOptions>,

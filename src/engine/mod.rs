@@ -25,6 +25,7 @@ pub use self::config::builder::{Config, IoMode, Pinning, SyncMode};
 pub use self::streaming::block_stream::BlockStream;
 
 use self::config::host::Host;
+pub use self::ops::compute::Computed;
 pub use self::ops::maintenance::Verification;
 pub use self::ops::put::PendingPut;
 pub use self::ops::shard_task::ShardTask;

@@ -16,14 +16,16 @@ use crate::arena::{Arena, ArenaArc, Piece, Pieces};
 use crate::serial::Serial;
 use crate::{BlockId, BlockKind, MemoryMode, PutOptions, StorageLevel};
 
-/// The bytes of an entry's places in the index and the recency order.
+/// The bytes of an entry's places in the index and the order of eviction.
 const ORDER_OVERHEAD: usize = 64;
 
 /// The bytes of a place in the order of expiry.
 const EXPIRY_OVERHEAD: usize = 32;
 
-/// A read sets this bit in the entry's `last_used`.
+/// A read sets both bits in the entry's `last_used`. A cache's disk clears the first, and its memory the
+/// second.
 const READ: u64 = 1;
+const USED: u64 = 2;
 
 /// A reference to a block in memory, which pins it there. Its contents never change, so readers on any
 /// thread share it. Beside the fields lie its shape, metadata and id.
@@ -48,6 +50,7 @@ struct Fields {
     version_epoch: AtomicU32,
     slot: AtomicU32,
     is_protected: bool,
+    needs_admission: bool,
     /// Pays for everything but the payload's pages, for as long as a reader holds the entry.
     charge: Charge,
 }
@@ -108,6 +111,8 @@ pub(crate) struct Label<'a> {
     pub shape: &'a [u8],
     pub expires_at: Option<u64>,
     pub is_protected: bool,
+    /// A cache writes it to disk only if it earns that.
+    pub needs_admission: bool,
 }
 
 /// The memory that a new block needs.
@@ -132,8 +137,23 @@ impl<'a> Label<'a> {
         options: &'a PutOptions,
         expires_at: Option<u64>,
     ) -> Self {
-        let PutOptions { level, ref metadata, ref shape, is_protected, .. } = *options;
-        Self { id: id.as_str(), hash, level, metadata, shape, expires_at, is_protected }
+        let PutOptions { level, ref metadata, ref shape, is_protected, needs_admission, .. } =
+            *options;
+        Self {
+            id: id.as_str(),
+            hash,
+            level,
+            metadata,
+            shape,
+            expires_at,
+            is_protected,
+            needs_admission,
+        }
+    }
+
+    /// Whether a cache keeps it off the disk for now.
+    pub fn waits_in_memory(&self) -> bool {
+        self.needs_admission && self.level.uses_memory()
     }
 
     pub fn overhead(&self) -> usize {
@@ -165,6 +185,7 @@ impl Entry {
             version_epoch: 0.into(),
             slot: 0.into(),
             is_protected: label.is_protected,
+            needs_admission: label.needs_admission,
             charge: contents.charge,
         };
         Self(ArenaArc::new(fields, &[label.shape, label.metadata, label.id.as_bytes()], piece))
@@ -202,6 +223,7 @@ impl Entry {
             shape: self.shape(),
             expires_at: self.expires_at(),
             is_protected: self.0.is_protected,
+            needs_admission: self.0.needs_admission,
         }
     }
 
@@ -287,12 +309,25 @@ impl Entry {
     /// Records a use. The owner sorts out the order when it next evicts.
     #[inline]
     pub fn touch(&self) {
-        self.0.last_used.store(stamp::now() | READ, Relaxed);
+        self.0.last_used.store(stamp::now() | READ | USED, Relaxed);
+    }
+
+    /// Whether it has been read since that was last [taken](Self::take_was_read).
+    pub fn was_read(&self) -> bool {
+        self.last_used() & READ != 0
+    }
+
+    pub fn take_was_read(&self) -> bool {
+        self.take_bit(READ)
     }
 
     /// Whether it has been read since this was last asked.
-    pub fn take_was_read(&self) -> bool {
-        self.0.last_used.fetch_and(!READ, Relaxed) & READ != 0
+    pub(super) fn take_used(&self) -> bool {
+        self.take_bit(USED)
+    }
+
+    fn take_bit(&self, bit: u64) -> bool {
+        self.last_used() & bit != 0 && self.0.last_used.fetch_and(!bit, Relaxed) & bit != 0
     }
 
     pub(super) fn slot(&self) -> usize {

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crossbeam_utils::CachePadded;
 
 pub(crate) struct Ledger {
-    budget: u64,
+    budget: AtomicU64,
     used: AtomicU64,
     /// Freed memory that shards keep resident, in the part of the budget that is not used.
     spare: AtomicU64,
@@ -18,11 +18,28 @@ pub(crate) struct Ledger {
 impl Ledger {
     pub fn new(budget: u64, shards: usize) -> Arc<Self> {
         let holdings = (0..shards).map(|_| CachePadded::default()).collect();
-        Arc::new(Self { budget, used: AtomicU64::new(0), spare: AtomicU64::new(0), holdings })
+        Arc::new(Self { budget: budget.into(), used: 0.into(), spare: 0.into(), holdings })
     }
 
     pub fn budget(&self) -> u64 {
-        self.budget
+        self.budget.load(Relaxed)
+    }
+
+    /// What is in use stays so, until the shards evict the [`excess`](Self::excess).
+    pub fn set_budget(&self, bytes: u64) {
+        self.budget.store(bytes, Relaxed);
+    }
+
+    pub fn excess(&self) -> u64 {
+        self.used().saturating_sub(self.budget())
+    }
+
+    fn free(&self) -> u64 {
+        self.budget().saturating_sub(self.used())
+    }
+
+    pub fn holding(&self, shard: usize) -> u64 {
+        self.holdings[shard].load(Relaxed)
     }
 
     pub fn used(&self) -> u64 {
@@ -34,12 +51,12 @@ impl Ledger {
     }
 
     pub fn fair_share(&self) -> u64 {
-        self.budget / self.shards() as u64
+        self.budget() / self.shards() as u64
     }
 
     /// The most spare memory that one shard may keep.
     pub(super) fn spare_share(&self) -> u64 {
-        (self.budget - self.used()) / self.shards() as u64
+        self.free() / self.shards() as u64
     }
 
     pub(super) fn change_spare(&self, from: u64, to: u64) {
@@ -51,7 +68,7 @@ impl Ledger {
     /// Whether blocks and the shards' spare memory together exceed the budget, so that shards must
     /// release some.
     pub fn has_too_much_spare(&self) -> bool {
-        self.used() + self.spare.load(Relaxed) > self.budget
+        self.spare.load(Relaxed) > self.free()
     }
 
     pub(super) fn publish(&self, shard: usize, bytes: u64) {
@@ -61,13 +78,12 @@ impl Ledger {
     /// The shard that should evict for `shard`, if `shard` is within its share and another is well
     /// over. The margin keeps evenly loaded shards from asking each other at every put.
     pub fn overdrawn_peer(&self, shard: usize) -> Option<usize> {
-        let held = |shard: usize| self.holdings[shard].load(Relaxed);
         let share = self.fair_share();
-        if held(shard) >= share {
+        if self.holding(shard) >= share {
             return None;
         }
-        let richest = (0..self.holdings.len()).max_by_key(|&peer| held(peer))?;
-        (held(richest) > share + share / 8).then_some(richest)
+        let richest = (0..self.holdings.len()).max_by_key(|&peer| self.holding(peer))?;
+        (self.holding(richest) > share + share / 8).then_some(richest)
     }
 }
 
@@ -88,8 +104,8 @@ impl Charge {
 
     /// Grows towards `target` as far as the budget allows, and returns what is still missing.
     pub fn top_up(&mut self, target: u64) -> u64 {
-        let (wanted, budget) = (target.saturating_sub(self.bytes), self.ledger.budget);
-        let grant = |used: u64| wanted.min(budget - used);
+        let (wanted, budget) = (target.saturating_sub(self.bytes), self.ledger.budget());
+        let grant = |used: u64| wanted.min(budget.saturating_sub(used));
         let grown = |used| Some(used + grant(used)).filter(|&grown| grown > used);
         self.bytes += self.ledger.used.fetch_update(Relaxed, Relaxed, grown).map_or(0, grant);
         target.saturating_sub(self.bytes)

@@ -1,6 +1,6 @@
 //! Spark's MemoryStore for one shard: its blocks in memory, and which of them to evict.
 //!
-//! [`MemoryStore`] owns the shard's arena and its recency order. The [`HitIndex`] and the
+//! [`MemoryStore`] owns the shard's arena and its order of eviction. The [`HitIndex`] and the
 //! [`Ledger`] are shared by all shards. Every byte of an entry is charged to the ledger until its
 //! last reader lets go, and a pinned entry is never evicted.
 //!
@@ -10,8 +10,10 @@ mod entry;
 
 mod hit_index;
 mod ledger;
+mod order;
 mod payloads;
 mod prefetch;
+mod queues;
 mod recency;
 mod slots;
 mod stamp;
@@ -32,7 +34,9 @@ pub(crate) use self::entry::{Contents, Demand, Entry, Label, Payload, Reservatio
 pub(crate) use self::hit_index::Queued;
 use self::hit_index::is_pinned;
 pub(crate) use self::ledger::{Charge, Ledger};
+use self::order::{Order, Resident, Walk};
 pub(crate) use self::payloads::Payloads;
+use self::queues::Queues;
 use self::recency::Recency;
 use self::slots::Slots;
 pub(crate) use self::unrolling::UnrollTable;
@@ -59,7 +63,7 @@ pub(crate) type HitIndex = hit_index::HitIndex<Entry, PendingWrite>;
 pub(crate) type Accepted = hit_index::Accepted<Entry, PendingWrite>;
 pub(crate) type Held<'a> = hit_index::Held<'a, Entry, PendingWrite>;
 
-/// Blocks that could be evicted, least recently used first, and the budget that would free.
+/// Blocks that could be evicted, in their order, and the budget that would free.
 #[derive(Default)]
 pub(crate) struct Victims {
     /// Their positions in the store, which are valid until it next changes.
@@ -76,7 +80,7 @@ pub(crate) struct MemoryStore {
     /// The slot that defragmenting has reached, and the waste that it last left.
     defragmenting: Option<usize>,
     waste_left: u64,
-    recency: Recency,
+    order: Box<dyn Order>,
     /// The spills and scans under way, which need the residents to keep their slots.
     spills: usize,
     scans: usize,
@@ -97,12 +101,6 @@ pub(crate) struct MemoryStore {
     retired: Vec<Entry>,
 }
 
-struct Resident {
-    entry: Entry,
-    queued_at: u64,
-    rdd: Option<u32>,
-}
-
 impl MemoryStore {
     /// The address space for the stores of all `shards`.
     pub fn address_space(budget: u64, shards: usize) -> Result<AddressSpace> {
@@ -119,16 +117,17 @@ impl MemoryStore {
         ledger: Arc<Ledger>,
         space: AddressSpace,
         owner: Waker,
+        is_cache: bool,
     ) -> Self {
         Self {
             shard,
             index,
-            payloads: Arc::new(Mutex::new(Payloads::new(shard, space, owner, &ledger))),
+            payloads: Arc::new(Mutex::new(Payloads::new(shard, space, owner, &ledger, is_cache))),
             ledger,
             residents: Slots::new(),
             defragmenting: None,
             waste_left: 0,
-            recency: Recency::default(),
+            order: if is_cache { Box::<Queues>::default() } else { Box::<Recency>::default() },
             spills: 0,
             scans: 0,
             newcomers: Vec::new(),
@@ -249,9 +248,12 @@ impl MemoryStore {
     /// The same for an entry that has been made already.
     pub fn adopt(&mut self, entry: Entry, version: Serial) {
         entry.set_version(version);
+        let replaced = self.index.insert(entry.clone()).map(|replaced| replaced.slot());
+        let old = replaced.map(|slot| &self.residents[slot]);
+        let queued_at = self.order.place(&entry, old, self.residents.len());
         self.enter(Resident {
             entry: entry.clone(),
-            queued_at: entry.last_used(),
+            queued_at,
             rdd: BlockKind::of(entry.id()).rdd(),
         });
         if self.scans > 0 {
@@ -260,10 +262,7 @@ impl MemoryStore {
         self.payload_bytes += entry.len() as u64;
         self.on_heap_bytes += heap_len(&entry);
         self.footprint_bytes += entry.footprint();
-        if let Some(replaced) = self.index.insert(entry.clone()) {
-            self.forget(replaced.slot());
-        }
-
+        replaced.map(|slot| self.forget(slot));
         self.publish();
     }
 
@@ -278,6 +277,7 @@ impl MemoryStore {
         if !self.index.remove(self.entry(slot), true) {
             return false;
         }
+        self.order.note_evicted(&self.residents[slot], self.residents.len());
         let entry = self.forget(slot);
         // A caller that allocated in between would return the freed pages to the budget.
         let mut payloads = self.payloads.lock();
@@ -289,52 +289,40 @@ impl MemoryStore {
     /// Takes a block out of the eviction order while it is spilled, or puts it back in its place.
     /// Every put would otherwise walk past all the others' victims.
     pub fn set_aside(&mut self, slot: usize, aside: bool) {
-        let Resident { queued_at, rdd, .. } = self.residents[slot];
         if aside {
-            self.recency.remove((queued_at, slot as u64), rdd);
+            self.order.remove(slot, &self.residents[slot]);
             self.spills += 1;
         } else {
-            self.recency.insert((queued_at, slot as u64));
+            self.order.insert(slot, &self.residents[slot]);
             self.spills -= 1;
         }
     }
 
-    /// The least recently used blocks whose eviction would free `wanted` bytes for `demand`, or all
-    /// that may be evicted if that is less. Evicts nothing.
+    /// The next blocks whose eviction would free `wanted` bytes for `demand`, or all that may be evicted
+    /// if that is less. Evicts nothing. `misses` counts the shard's reads that found nothing.
     pub fn choose_victims(
         &mut self,
         wanted: u64,
         demand: Demand,
+        misses: &dyn Fn() -> u64,
         mut may_evict: impl FnMut(&Entry) -> bool,
     ) -> Victims {
         let mut payloads = self.payloads.lock();
         payloads.collect();
         let (mut forecast, mut overhead) = (payloads.arena.forecast(demand.payload), 0);
-        let (started, mut last, mut victims) = (stamp::now(), None, Victims::default());
+        let mut walk =
+            Walk { rdd: demand.rdd, ..self.order.begin_walk(self.residents.len(), misses) };
+        let mut victims = Victims::default();
         while victims.gain < wanted
-            && let Some(place @ (queued_at, slot)) = self.recency.next(last, demand.rdd)
+            && let Some(slot) = self.order.next(&mut walk, &mut self.residents)
         {
-            last = Some(place);
-            let resident = &mut self.residents[slot as usize];
-            let last_used = resident.entry.last_used();
-            if let Some(rdd) = resident.rdd.filter(|&rdd| Some(rdd) == demand.rdd) {
-                self.recency.pass_over(place, rdd);
+            let entry = &self.residents[slot].entry;
+            if is_pinned(entry) || !may_evict(entry) {
                 continue;
             }
-            // An entry that was read since it was queued moves to its new place. It moves once per
-            // walk, or busy readers could keep the walk going for ever.
-            if last_used > queued_at && queued_at < started {
-                resident.queued_at = last_used;
-                self.recency.remove(place, resident.rdd);
-                self.recency.insert((last_used, slot));
-                continue;
-            }
-            if is_pinned(&resident.entry) || !may_evict(&resident.entry) {
-                continue;
-            }
-            resident.entry.arena_pieces().iter().for_each(|piece| forecast.add(piece));
-            overhead += resident.entry.charged_bytes();
-            victims.slots.push(slot as usize);
+            entry.arena_pieces().iter().for_each(|piece| forecast.add(piece));
+            overhead += entry.charged_bytes();
+            victims.slots.push(slot);
             victims.gain = forecast.gain_bytes() as u64 + overhead;
         }
         victims
@@ -375,26 +363,29 @@ impl MemoryStore {
     fn renumber_slots(&mut self) {
         if self.spills + self.scans == 0 && self.residents.end() > 4 * self.len() + LEAST_FREE_SLOTS
         {
-            (self.recency, self.expiries) = Default::default();
+            for slot in 0..self.residents.end() {
+                self.residents.get(slot).inspect(|resident| self.order.remove(slot, resident));
+            }
+            self.expiries = SortedPairs::default();
             self.defragmenting = self.defragmenting.and(Some(0));
             self.residents.drain().for_each(|resident| self.enter(resident));
         }
     }
 
-    /// Gives a resident a slot, and its places in the orders of use and expiry.
+    /// Gives a resident a slot, and its places in the orders of eviction and expiry.
     fn enter(&mut self, resident: Resident) {
-        let (queued_at, expires_at) = (resident.queued_at, resident.entry.expires_at());
+        let expires_at = resident.entry.expires_at();
         let slot = self.residents.insert(resident);
         self.entry(slot).move_to(slot);
-        self.recency.insert((queued_at, slot as u64));
+        self.order.insert(slot, &self.residents[slot]);
         expires_at.map(|expiry| self.expiries.insert((expiry, slot as u64)));
     }
 
     /// Drops the owner's records of an entry that has left the index, and returns it unless it is
     /// retired.
     fn forget(&mut self, slot: usize) -> Option<Entry> {
-        let Resident { entry, queued_at, rdd } = self.residents.remove(slot);
-        self.recency.remove((queued_at, slot as u64), rdd);
+        self.order.remove(slot, &self.residents[slot]);
+        let entry = self.residents.remove(slot).entry;
         if let Some(expiry) = entry.expires_at() {
             self.expiries.remove((expiry, slot as u64));
         }

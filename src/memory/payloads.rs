@@ -7,6 +7,7 @@ use std::task::Waker;
 use super::entry::{Contents, Demand, Entry, Label, Reservation};
 use super::ledger::{Charge, Ledger};
 use crate::arena::{AddressSpace, Arena, Piece};
+use crate::policy::GHOST_BYTES_PER_BLOCK;
 
 /// The shard allocates here, and so do callers whose puts do not wait for it.
 pub(crate) struct Payloads {
@@ -16,6 +17,8 @@ pub(crate) struct Payloads {
     /// Each entry pays for its own place here.
     pub(super) entries: Arena,
     shard: usize,
+    /// Each block of a cache also pays for its part of the ghosts.
+    ghost_bytes: usize,
 }
 
 impl Payloads {
@@ -25,9 +28,17 @@ impl Payloads {
         space: AddressSpace,
         owner: Waker,
         ledger: &Arc<Ledger>,
+        is_cache: bool,
     ) -> Self {
+        let ghost_bytes = if is_cache { GHOST_BYTES_PER_BLOCK } else { 0 };
         let entries = Arena::elastic(space.clone(), Waker::noop().clone());
-        Self { arena: Arena::elastic(space, owner), pages: Charge::empty(ledger), entries, shard }
+        Self {
+            arena: Arena::elastic(space, owner),
+            pages: Charge::empty(ledger),
+            entries,
+            shard,
+            ghost_bytes,
+        }
     }
 
     /// The piece for an entry, which is then made without this lock.
@@ -72,7 +83,7 @@ impl Payloads {
         }
         let pieces = self.arena.allocate(demand.payload).ok_or(0_u64)?;
         self.pages.take_from(funds, self.arena.used_bytes() as u64 - self.pages.bytes());
-        Ok(Reservation { pieces, overhead: funds.split_off(demand.overhead as u64) })
+        Ok(Reservation { pieces, overhead: funds.split_off(self.overhead(demand)) })
     }
 
     /// Adds to `funds` what `demand` would cost now, and gives what is missing.
@@ -82,7 +93,12 @@ impl Payloads {
 
     pub fn cost(&mut self, demand: Demand) -> u64 {
         self.collect();
-        (self.arena.cost(demand.payload) + demand.overhead) as u64
+        self.arena.cost(demand.payload) as u64 + self.overhead(demand)
+    }
+
+    /// A demand without overhead is for more of a block that has paid already.
+    fn overhead(&self, demand: Demand) -> u64 {
+        if demand.overhead == 0 { 0 } else { (demand.overhead + self.ghost_bytes) as u64 }
     }
 
     /// Frees the pieces that have been dropped, and gives their pages back to the budget.

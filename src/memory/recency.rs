@@ -1,13 +1,14 @@
-//! The order in which one shard's blocks leave memory.
+//! Spark's order of eviction: the least recently used first, but never for a partition of the same RDD.
 
 use std::collections::BTreeMap;
 
+use super::entry::Entry;
+use super::order::{Order, Resident, Walk};
+use super::slots::Slots;
+use super::stamp;
 use crate::arena::SortedPairs;
 
-/// A block's last use as of when it was queued, and its slot.
-pub(super) type Place = (u64, u64);
-
-/// The least recently used come first.
+/// A block's `queued_at` is its last use as of when it was queued.
 #[derive(Default)]
 pub(super) struct Recency {
     queue: SortedPairs,
@@ -15,15 +16,19 @@ pub(super) struct Recency {
     passed: BTreeMap<u32, SortedPairs>,
 }
 
-impl Recency {
-    pub fn insert(&mut self, place: Place) {
-        self.queue.insert(place);
+impl Order for Recency {
+    fn place(&mut self, entry: &Entry, _: Option<&Resident>, _: usize) -> u64 {
+        entry.last_used()
     }
 
-    /// `rdd` is that of the block.
-    pub fn remove(&mut self, place: Place, rdd: Option<u32>) {
+    fn insert(&mut self, slot: usize, resident: &Resident) {
+        self.queue.insert((resident.queued_at, slot as u64));
+    }
+
+    fn remove(&mut self, slot: usize, resident: &Resident) {
+        let place = (resident.queued_at, slot as u64);
         if !self.queue.remove(place)
-            && let Some(rdd) = rdd
+            && let Some(rdd) = resident.rdd
             && let Some(passed) = self.passed.get_mut(&rdd)
             && passed.remove(place)
             && passed.is_empty()
@@ -32,17 +37,28 @@ impl Recency {
         }
     }
 
-    /// Keeps a partition of `rdd` in its place, but out of the way of that RDD's own puts.
-    pub fn pass_over(&mut self, place: Place, rdd: u32) {
-        self.queue.remove(place);
-        self.passed.entry(rdd).or_default().insert(place);
+    fn begin_walk(&mut self, _: usize, _: &dyn Fn() -> u64) -> Walk {
+        Walk { began: stamp::now(), ..Walk::default() }
     }
 
-    /// The first place after `last` that a put of `rdd` has not passed over.
-    pub fn next(&self, last: Option<Place>, rdd: Option<u32>) -> Option<Place> {
-        let others =
-            self.passed.iter().filter(|&(&it, _)| Some(it) != rdd).map(|(_, places)| places);
-
-        others.chain([&self.queue]).filter_map(|places| places.next(last)).min()
+    fn next(&mut self, walk: &mut Walk, residents: &mut Slots<Resident>) -> Option<usize> {
+        loop {
+            let others = self.passed.iter().filter(|&(&rdd, _)| Some(rdd) != walk.rdd);
+            let queues = others.map(|(_, places)| places).chain([&self.queue]);
+            let place = queues.filter_map(|places| places.next(walk.last[0])).min()?;
+            walk.last[0] = Some(place);
+            let (slot, resident) = (place.1 as usize, &mut residents[place.1 as usize]);
+            let last_used = resident.entry.last_used();
+            if let Some(rdd) = resident.rdd.filter(|&rdd| Some(rdd) == walk.rdd) {
+                self.queue.remove(place);
+                self.passed.entry(rdd).or_default().insert(place);
+            } else if last_used > resident.queued_at && resident.queued_at < walk.began {
+                self.remove(slot, resident);
+                resident.queued_at = last_used;
+                self.insert(slot, resident);
+            } else {
+                return Some(slot);
+            }
+        }
     }
 }

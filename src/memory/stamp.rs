@@ -2,10 +2,10 @@
 
 #![allow(unsafe_code)]
 
-/// An even number that grows with time. Skew between cores can only blur the order of eviction.
+/// A multiple of four that grows with time. Skew between cores can only blur the order of eviction.
 #[inline]
 pub(super) fn now() -> u64 {
-    ticks() << 1
+    ticks() << 2
 }
 
 #[cfg(all(target_arch = "x86_64", not(test)))]

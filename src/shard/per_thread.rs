@@ -71,6 +71,11 @@ impl PerThread {
         })
     }
 
+    pub fn misses(&self, shard: usize) -> u64 {
+        let misses = |row: &Row| row.counts[shard].reads[Answered::Nowhere as usize].load(Relaxed);
+        self.rows.iter().map(misses).sum()
+    }
+
     /// Adds what callers have read of one shard to its report.
     pub fn add_to(&self, shard: usize, stats: &mut ShardStats, dir_latency: &mut [[Latency; 2]]) {
         for Counts { reads, dirs } in self.rows.iter().map(|row| &*row.counts[shard]) {

@@ -3,6 +3,7 @@
 use std::ops::{Bound, Range, RangeBounds};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
@@ -75,7 +76,17 @@ pub(crate) enum Request {
         repair: bool,
         reply: Reply<Option<u64>>,
     },
+    /// Removes the block if it cannot be read, so that a load can replace it.
+    RemoveDamaged(Target, Reply<()>),
     Stats(Reply<Report>),
+    /// Replies after this time. Callers' executors may have no timer.
+    Sleep(Duration, Reply<()>),
+
+    /// Evicts from all shards what exceeds the memory budget.
+    FitBudget(Reply<()>),
+    /// One shard sets a cache's quota, and then each fits into it.
+    SetQuota(u64, Reply<()>),
+    FitQuota(Reply<()>),
 
     /// The shard's own alarm: some blocks have expired.
     Expire,

@@ -9,7 +9,11 @@ use crate::stats::IoPath;
 
 #[derive(Clone, Copy)]
 pub(crate) struct ShardSettings {
+    /// The budget at open, and the most that it can be raised to.
     pub memory_budget: u64,
+    pub max_memory_budget: u64,
+    /// Memory evicts by a cache's policy. There may be no disk.
+    pub is_cache: bool,
     pub max_get_size: u64,
     pub busy_poll: Duration,
     /// How many callers' threads may have a ring.

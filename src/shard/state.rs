@@ -43,10 +43,17 @@ impl Shard {
     ) -> Result<Self> {
         let (index, settings) = (info.index, shared.settings().disk);
         let doorbell = Waker::from(shared.mailboxes()[index].clone());
-        let map = || MemoryStore::address_space(shared.ledger.budget(), settings.placement.shards);
+        let ShardSettings { max_memory_budget, is_cache, .. } = *shared.settings();
+        let map = || MemoryStore::address_space(max_memory_budget, settings.placement.shards);
         let space = shared.address_space.get_or_init(map).clone()?;
-        let memory =
-            MemoryStore::new(index, shared.hits.clone(), shared.ledger.clone(), space, doorbell);
+        let memory = MemoryStore::new(
+            index,
+            shared.hits.clone(),
+            shared.ledger.clone(),
+            space,
+            doorbell,
+            is_cache,
+        );
         let open_store = async || {
             Store::open(io, roots, settings, &shared.retired, shared.entropy).await.map(Arc::new)
         };
@@ -181,5 +188,9 @@ impl Copies for Shard {
 
     fn discard(&self, id: &str) {
         self.remove_from_memory(self.shared.hash(id), id);
+    }
+
+    fn misses(&self) -> u64 {
+        self.counters.borrow().misses + self.shared.per_thread.misses(self.index)
     }
 }

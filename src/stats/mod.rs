@@ -55,6 +55,13 @@ impl Stats {
     pub fn blocks(&self) -> u64 {
         self.shards.iter().map(|shard| shard.blocks).sum()
     }
+
+    /// The share of reads that found their block, in memory or on disk. `None` before the first read.
+    pub fn hit_ratio(&self) -> Option<f64> {
+        let hits: u64 = self.shards.iter().map(|shard| shard.memory_hits + shard.disk_hits).sum();
+        let reads = hits + self.shards.iter().map(|shard| shard.misses).sum::<u64>();
+        (reads > 0).then(|| hits as f64 / reads as f64)
+    }
 }
 
 /// How a shard reaches its files.

@@ -2,6 +2,7 @@
 
 use std::any::{Any, type_name};
 use std::fmt;
+use std::future::pending;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -82,7 +83,12 @@ impl<T: HeapSize + Send + Sync + 'static, S: Serializer<T>> Broadcast<T, S> {
             if let Some(entry) = engine.direct().pin(name.as_str(), |_| true) {
                 return BroadcastValue::of(SharedValues::of(entry)?, &name);
             }
-            let fetched = engine.fetches().join(&name, &mut work).await?;
+            // No caller's code runs in it that could hang, so it is waited for to its end.
+            let Some(fetched) =
+                engine.fetches().join(&name, &mut work, pending::<()>()).await.transpose()?
+            else {
+                continue;
+            };
             let Some((values, source)) = fetched.downcast_ref::<Fetched<T>>() else {
                 let message =
                     format!("it is being fetched as another type than {}", type_name::<T>());

@@ -36,6 +36,7 @@ pub use self::iterators::Unstored;
 pub use self::memory_store::MemoryStore;
 pub use self::serialized::{PartiallySerialized, SerializedValues};
 pub use self::serializer::{Postcard, Serializer};
+pub(crate) use self::serializer::{decode_one, encode_one};
 pub use self::shuffle::{MapOutput, MapOutputWriter};
 pub use self::size::HeapSize;
 pub use self::tasks::Task;

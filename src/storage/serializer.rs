@@ -162,6 +162,25 @@ pub(super) fn encode<T>(
     Ok(false)
 }
 
+/// The bytes of a block that is one value, and their shape.
+pub(crate) fn encode_one<T: Serialize>(value: &T) -> Result<(Vec<u8>, Bytes)> {
+    let (mut bytes, mut recorder) = (Vec::new(), Recorder::default());
+    recorder.serialize(value, &mut bytes).map_err(|cause| failure::<T>("serialize", cause))?;
+    Ok((bytes, recorder.finish()?))
+}
+
+/// Reads what [`encode_one`] wrote. Bytes with no shape are no value.
+pub(crate) fn decode_one<T: Serialize + DeserializeOwned>(
+    mut bytes: &[u8],
+    shape: &[u8],
+) -> Result<T> {
+    let checked = Checker::new(shape)?.map(|mut checker| checker.deserialize(&mut bytes));
+    let value = checked.transpose().map_err(|cause| failure::<T>("deserialize", cause))?.flatten();
+    value
+        .filter(|_| bytes.is_empty())
+        .ok_or_else(|| failure::<T>("deserialize", "it is not one value"))
+}
+
 /// Reads values from bytes that arrive in chunks, which may end anywhere.
 #[derive(Default)]
 pub(super) struct Decoder {

@@ -138,6 +138,10 @@ impl Directories {
         self.space.used()
     }
 
+    pub fn quota(&self) -> u64 {
+        self.space.quota()
+    }
+
     pub fn reserve_bytes(&self, dir: usize) -> u64 {
         self.space.reserve_bytes(dir)
     }

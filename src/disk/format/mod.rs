@@ -1,6 +1,7 @@
 //! The bytes of a store's files, as `docs/format.md` describes them. Nothing here does I/O.
 
 pub(super) mod body;
+pub(super) mod history;
 pub(super) mod journal;
 pub(super) mod manifest;
 pub(super) mod names;

@@ -95,6 +95,16 @@ pub(in crate::disk) fn parse_journal(name: &str) -> Option<usize> {
     name.strip_prefix("journal.")?.parse().ok().filter(|&shard| journal(shard) == name)
 }
 
+pub(in crate::disk) fn history(shard: usize, shards: usize) -> String {
+    format!("history.{shard}of{shards}")
+}
+
+pub(in crate::disk) fn parse_history(name: &str) -> Option<(usize, usize)> {
+    let (shard, shards) = name.strip_prefix("history.")?.split_once("of")?;
+    let (shard, shards) = (shard.parse().ok()?, shards.parse().ok()?);
+    (history(shard, shards) == name).then_some((shard, shards))
+}
+
 pub(in crate::disk) fn blob_file(serial: Serial) -> String {
     format!("{serial}.blk")
 }

@@ -3,6 +3,8 @@
 use super::key::{self, Name};
 use super::location::Location;
 use super::table::{self, Item, Table};
+use crate::disk::format::Serial;
+use crate::policy::Queue;
 
 /// The shards divide this many stripes between them, within the bounds below. Each stripe that
 /// has grown takes two of the process's 65,000 mappings.
@@ -11,6 +13,30 @@ const LEAST_STRIPES: usize = 16;
 const MOST_STRIPES: usize = 256;
 /// The mark of a block that has been read since eviction last looked.
 const USED: u32 = 1;
+/// The mark of a block in a cache's main queue.
+const MAIN: u32 = 2;
+
+/// What a cache's policy knows of a block. It survives a change of the block's location or version.
+#[derive(Clone, Copy)]
+pub(super) struct Marks<'a>(Item<'a>);
+
+impl Marks<'_> {
+    pub fn is_used(self) -> bool {
+        self.0.marks() & USED != 0
+    }
+
+    pub fn set_used(self, is_used: bool) {
+        self.0.set_mark(USED, is_used);
+    }
+
+    pub fn queue(self) -> Queue {
+        if self.0.marks() & MAIN != 0 { Queue::Main } else { Queue::Probation }
+    }
+
+    pub fn move_to_main(self) {
+        self.0.set_mark(MAIN, true);
+    }
+}
 
 pub(in crate::disk) struct Locations {
     hasher: ahash::RandomState,
@@ -53,29 +79,46 @@ impl Locations {
     ) -> Option<R> {
         self.find(hash, name, |item| {
             if is_use {
-                item.set_marks(item.marks() | USED);
+                Marks(item).set_used(true);
             }
             look(Location::decode(item.value))
         })
     }
 
-    /// Whether a block has been used since this was last asked, if its location passes `is_it`.
-    pub fn take_used(&self, name: Name<'_>, is_it: impl FnOnce(Location) -> bool) -> Option<bool> {
-        self.find(self.hash(name), name, |item| {
-            let marks = Some(item.marks()).filter(|_| is_it(Location::decode(item.value)))?;
-            item.set_marks(marks & !USED);
-            Some(marks & USED != 0)
+    /// Calls `look` with the marks of a block, if it has this version.
+    pub(super) fn marks<R>(
+        &self,
+        id: &str,
+        version: Serial,
+        look: impl FnOnce(Location, Marks<'_>) -> R,
+    ) -> Option<R> {
+        self.find(self.hash(id.into()), id.into(), |item| {
+            let location = Location::decode(item.value);
+            (location.version == version).then(|| look(location, Marks(item)))
         })?
     }
 
-    /// Sets or removes a block's location. It gives the old one, and the change in memory taken.
+    pub(super) fn scan_marks(&self, mut visit: impl FnMut(Name<'_>, Location, Marks<'_>)) {
+        let mut printed = String::new();
+        for stripe in 0..self.stripes() {
+            self.table.scan(stripe, |item| {
+                if let Some(name) = key::unpack(item.key, "", &mut printed) {
+                    visit(name, Location::decode(item.value), Marks(item));
+                }
+            });
+        }
+    }
+
+    /// Sets or removes a block's location. It gives the old one with its queue, and the change in memory taken.
     pub fn set(
         &self,
         hash: u64,
         name: Name<'_>,
         new: Option<Location>,
-    ) -> (Option<Location>, isize) {
-        let old = |item: Item<'_>| (Location::decode(item.value), item.footprint());
+    ) -> (Option<(Location, Queue)>, isize) {
+        let old = |item: Item<'_>| {
+            ((Location::decode(item.value), Marks(item).queue()), item.footprint())
+        };
         let (old, added) = name.with_key(|key| match new {
             Some(new) => new.encoded(|value| {
                 (self.table.insert(hash, key, value, old), table::footprint(key, value))

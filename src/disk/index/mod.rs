@@ -7,10 +7,10 @@
 //! The shard looks blocks up and applies staged changes. Compaction and recovery also enter records. Callers'
 //! threads only read, and only the [`Locations`].
 
-mod ages;
 mod key;
 mod location;
 mod locations;
+mod queues;
 mod staged;
 mod table;
 
@@ -24,14 +24,13 @@ use std::time::Duration;
 use futures_lite::future::yield_now;
 use tokio::sync::Notify;
 
-use self::ages::Ages;
-pub(super) use self::ages::weight;
-
 pub(crate) use self::key::Name;
 #[cfg(any(test, fuzzing))]
 pub(super) use self::key::unpack;
 pub(super) use self::location::Location;
 pub(super) use self::locations::Locations;
+use self::queues::Queues;
+pub(super) use self::queues::{Candidate, Front, weight};
 pub(crate) use self::staged::Staged;
 use super::blob::BlobFile;
 use super::context::Context;
@@ -40,6 +39,7 @@ use super::segment::{Phase, Segment};
 use crate::activity::Activity;
 use crate::arena::{PAGE, SortedPairs};
 use crate::expiry::Calendar;
+use crate::policy::Queue;
 use crate::stats::DiskUsage;
 use crate::{BlockId, StorageLevel};
 
@@ -67,7 +67,7 @@ pub(crate) struct BlockIndex {
     /// The expiry and hash of each block that has one.
     expiries: RefCell<SortedPairs>,
     pub(super) calendar: Calendar,
-    pub(super) ages: Ages,
+    pub(super) queues: Queues,
     /// The blob files of the current blocks that have one, by version.
     files: RefCell<BTreeMap<Serial, Rc<BlobFile>>>,
     /// The number and total size of users' blocks.
@@ -84,16 +84,17 @@ impl BlockIndex {
     pub(super) fn new(ctx: &Rc<Context>, hasher: ahash::RandomState, calendar: Calendar) -> Self {
         let shards = ctx.settings.placement.shards;
         let locations = Arc::new(Locations::new(hasher, shards));
+        let max_bytes = (ctx.settings.index_memory / shards as u64).min(locations.capacity());
         Self {
             ctx: ctx.clone(),
-            max_bytes: (ctx.settings.index_memory / shards as u64).min(locations.capacity()),
+            max_bytes,
+            queues: Queues::new(ctx, locations.clone(), max_bytes),
             locations,
             bytes: 0.into(),
             evictions: 0.into(),
             eviction_ended: Notify::new(),
             expiries: RefCell::default(),
             calendar,
-            ages: Ages::new(ctx.dirs.epoch),
             files: RefCell::default(),
             blocks: 0.into(),
             payload_bytes: 0.into(),
@@ -104,11 +105,12 @@ impl BlockIndex {
 
     /// Whether it may take no new id.
     pub(super) fn is_full(&self) -> bool {
-        self.bytes.get() >= self.max_bytes
+        self.bytes.get() + self.queues.ghost_bytes() >= self.max_bytes
     }
 
     pub(super) fn is_nearly_full(&self) -> bool {
-        self.bytes.get() > self.max_bytes - self.max_bytes / HEADROOM_FRACTION
+        self.bytes.get() + self.queues.ghost_bytes()
+            > self.max_bytes - self.max_bytes / HEADROOM_FRACTION
     }
 
     /// Whether this is a cache that should evict for the index's sake.
@@ -124,11 +126,6 @@ impl BlockIndex {
         let due = due.take_while(|&(expiry, _)| expiry <= now).take(limit);
         due.filter_map(|(expiry, hash)| self.locations.find_expiring(hash, expiry, block)?)
             .collect()
-    }
-
-    /// Says whether this version was read since the last call, or `None` if it is not current.
-    pub(super) fn take_used(&self, id: &str, version: Serial) -> Option<bool> {
-        self.locations.take_used(Name::user(id), |location| location.version == version)
     }
 
     pub(super) fn insert_blob(&self, version: Serial, file: BlobFile) {
@@ -301,8 +298,8 @@ impl BlockIndex {
             }
         };
         let old = self.set_location(name, new);
-        self.ages.note_change(&self.ctx, record, old);
-        let old = old?;
+        self.queues.note_change(record, segment, old);
+        let (old, _) = old?;
         let (segment, footprint) = (self.ctx.segment(old.segment), old.footprint(record.id));
         segment.live_bytes.update(|bytes| bytes - footprint);
         segment.note_dead(old.version);
@@ -329,9 +326,10 @@ impl BlockIndex {
     }
 
     /// Changes the map and the order of expiry, and counts their memory.
-    fn set_location(&self, name: Name<'_>, new: Option<Location>) -> Option<Location> {
+    fn set_location(&self, name: Name<'_>, new: Option<Location>) -> Option<(Location, Queue)> {
         let (hash, mut expiries) = (self.locations.hash(name), self.expiries.borrow_mut());
-        let (old, mut growth) = self.locations.set(hash, name, new);
+        let (replaced, mut growth) = self.locations.set(hash, name, new);
+        let old = replaced.map(|(old, _)| old);
         let expiry =
             |it: Option<Location>| it?.expires_at.filter(|_| name.namespace == Namespace::User);
         let blobs = |it: Option<Location>| isize::from(it.is_some_and(|it| !it.layout().packed));
@@ -345,7 +343,7 @@ impl BlockIndex {
         if had_headroom && self.lacks_headroom() {
             self.ctx.wake_compactor();
         }
-        old
+        replaced
     }
 
     /// Takes a version out of the index, if it is current, and writes nothing.

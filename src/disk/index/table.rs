@@ -54,11 +54,13 @@ impl Item<'_> {
         self.state.load(Ordering::Relaxed) & MARKS
     }
 
-    /// Any reader may do this. Of two that race, one's change is lost.
-    pub fn set_marks(self, marks: u32) {
-        let state = self.state.load(Ordering::Relaxed);
-        if state & MARKS != marks {
-            self.state.store(state & !MARKS | marks & MARKS, Ordering::Relaxed);
+    /// Any reader may do this.
+    #[inline]
+    pub fn set_mark(self, mark: u32, is_set: bool) {
+        match (self.marks() & mark != 0, is_set) {
+            (false, true) => _ = self.state.fetch_or(mark & MARKS, Ordering::Relaxed),
+            (true, false) => _ = self.state.fetch_and(!(mark & MARKS), Ordering::Relaxed),
+            _ => {}
         }
     }
 

@@ -277,8 +277,6 @@ impl Compactor {
             if matters(&record) {
                 let home = log_writer.push(&mut record, |body, _| body.copy_from_slice(bytes));
                 home.moved_bytes.update(|bytes| bytes + record.footprint());
-                // A cache must not sweep the block again before it has had a chance to be read.
-                home.swept.update(|swept| swept.max(segment.swept.get()));
                 self.index.enter(&record, Some(&home));
             }
             Ok(())

@@ -31,7 +31,7 @@ use super::space::FIRST_SEGMENT_BYTES;
 use super::write::Writer;
 use crate::arena::PAGE;
 use crate::io::Clock;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// Compaction that has failed is tried again after a delay that doubles between these.
 const FIRST_RETRY: Duration = Duration::from_secs(1);
@@ -83,6 +83,21 @@ impl Reclaimer {
         self.compactor.retry_stuck_segments();
         self.reaper.reap().await?;
         self.tidy(Goal::Thorough, |_| true).await
+    }
+
+    /// Waits until a cache's files are within its quota, which has just changed.
+    pub async fn fit_quota(&self) -> Result<()> {
+        let (space, full_size) = (&self.ctx.dirs.space, self.ctx.full_segment_size());
+        self.seal(self.log.writers(), |open| open.len.get() > full_size + PAGE as u64).await?;
+        for dir in 0..self.ctx.dirs.roots.len() {
+            self.ctx.allocator.shrink_reserve(dir, full_size).await?;
+        }
+        let message = "the blocks that cannot be evicted exceed the new quota";
+        let fits = async || match space.used() <= space.quota() {
+            true => Ok(()),
+            false => Err(Error::new(ErrorKind::DiskFull, message)),
+        };
+        self.ctx.with_reclaim(fits).await
     }
 
     /// The background tasks must have ended. A failure here loses nothing, so it does not fail the stop.

@@ -6,6 +6,7 @@
 //!
 //! Only the disk store calls this folder, but for the shard's requests to verify and repair.
 
+pub(super) mod history;
 pub(super) mod open;
 
 use std::cell::{Cell, RefCell};
@@ -221,6 +222,15 @@ impl Recovery {
     pub(super) async fn start_cache(&self, barrier: &Barrier) -> Result<()> {
         let (dirs, io, settings) = (&self.ctx.dirs, &self.ctx.io, self.ctx.settings);
         let (doubts, is_leader) = (&self.store.doubts, self.ctx.shard == 0);
+        if !settings.is_read_only {
+            let warn = |error| tracing::warn!(%error, "the cache's history is left out");
+            history::restore(&self.ctx, &self.index).await.unwrap_or_else(warn);
+            barrier.wait().await?;
+            if is_leader {
+                history::delete_all(&self.ctx).await.unwrap_or_else(warn);
+            }
+            barrier.wait().await?;
+        }
         self.drop_stale_blocks().await;
         if settings.is_read_only {
             return Ok(());

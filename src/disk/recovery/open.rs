@@ -94,9 +94,10 @@ impl Store {
         };
         let roots = membership.as_ref().map_or(roots, Membership::roots);
         let manifest = membership.as_ref().map(|it| it.manifest.clone());
+        let dirs = Arc::new(Directories::new(roots, manifest, settings, entropy));
         let mut store = Self {
-            dirs: Arc::new(Directories::new(roots, manifest, settings, entropy)),
-            pressure: Arc::new(Pressure::new(settings)),
+            pressure: Arc::new(Pressure::new(settings, dirs.space.clone())),
+            dirs,
             buffers: pools,
             doubts: Doubts::default(),
             segments: Vec::new(),

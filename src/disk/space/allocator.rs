@@ -101,7 +101,8 @@ impl Allocator {
     pub async fn shrink_reserve(&self, dir: usize, largest: u64) -> Result<()> {
         let reserve = &self.space.reserves[dir];
         reserve.largest_segments[self.shard].store(largest.min(reserve.largest_segment()), Relaxed);
-        let wanted = || reserve.wanted(FIRST_SEGMENT_BYTES);
+        let first = FIRST_SEGMENT_BYTES.min(self.space.segment_limit());
+        let wanted = || reserve.wanted(first);
         let is_oversized = || reserve.held.bytes() > wanted() + wanted() / 2;
         if !is_oversized() {
             return Ok(());

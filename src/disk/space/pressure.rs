@@ -1,15 +1,19 @@
 //! Requests for space in a full store. A writer asks every shard to reclaim, and fails only when
 //! none can.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use crossbeam_utils::CachePadded;
 use tokio::sync::{Mutex, Notify, Semaphore, SemaphorePermit};
 
-use crate::arena::PAGE;
+use super::quota::Space;
 use crate::disk::settings::DiskSettings;
 use crate::{Error, ErrorKind, Result};
+
+/// Blob files that are being written may take a quarter of a cache's quota, in this many parts.
+const UNFINISHED_PARTS: u32 = 1 << 20;
 
 /// The writers' requests for space, and the shards' answers.
 pub(in crate::disk) struct Pressure {
@@ -27,7 +31,7 @@ pub(in crate::disk) struct Pressure {
 }
 
 impl Pressure {
-    pub fn new(settings: DiskSettings) -> Self {
+    pub fn new(settings: DiskSettings, space: Arc<Space>) -> Self {
         let shards = settings.placement.shards;
         Self {
             requests: 0.into(),
@@ -36,7 +40,7 @@ impl Pressure {
             news: Notify::new(),
             lock: Mutex::new(()),
             compactors: (0..shards).map(|_| Notify::new()).collect(),
-            cache: Cache::new(settings),
+            cache: Cache::new(settings, space),
         }
     }
 
@@ -98,30 +102,30 @@ impl Pressure {
 
 /// What a cache's shards share.
 pub(in crate::disk) struct Cache {
-    quota: u64,
-    /// Eviction starts this far below the quota, so that puts seldom wait for it.
-    headroom: u64,
+    space: Arc<Space>,
+    log_writers: u64,
     /// The bytes that each shard could evict.
     holdings: Vec<CachePadded<AtomicU64>>,
-    /// Pages of blob files that are being written. Those cannot be evicted, so they must never fill
+    /// Room for blob files that are being written. Those cannot be evicted, so they must never fill
     /// the quota.
     unfinished: Semaphore,
 }
 
 impl Cache {
-    pub fn new(settings: DiskSettings) -> Option<Self> {
-        let quota = settings.quota.filter(|_| settings.is_cache)?;
-        let log_writers = (settings.placement.shards * settings.placement.dirs) as u64;
-        Some(Self {
-            quota,
-            headroom: (2 * log_writers * settings.segment_size).min(quota / 16),
+    fn new(settings: DiskSettings, space: Arc<Space>) -> Option<Self> {
+        settings.is_cache.then(|| Self {
+            space,
+            log_writers: (settings.placement.shards * settings.placement.dirs) as u64,
             holdings: (0..settings.placement.shards).map(|_| CachePadded::default()).collect(),
-            unfinished: Semaphore::new(unfinished_pages(quota) as usize),
+            unfinished: Semaphore::new(UNFINISHED_PARTS as usize),
         })
     }
 
-    pub fn lacks_headroom(&self, used_bytes: u64) -> bool {
-        used_bytes > self.quota - self.headroom
+    /// Eviction starts somewhat below the quota, so that puts seldom wait for it.
+    pub fn lacks_headroom(&self) -> bool {
+        let quota = self.space.quota();
+        self.space.used()
+            > quota - (2 * self.log_writers * self.space.segment_limit()).min(quota / 16)
     }
 
     /// Tells the other shards how many bytes `shard` could evict.
@@ -139,20 +143,17 @@ impl Cache {
 
     /// Refuses a block before the whole cache is evicted for it in vain.
     pub fn check_size(&self, size: u64) -> Result<()> {
-        if size <= self.quota / 2 {
+        let quota = self.space.quota();
+        if size <= quota / 2 {
             return Ok(());
         }
-        let message = format!("a block may take half of the cache's quota of {} bytes", self.quota);
+        let message = format!("a block may take half of the cache's quota of {quota} bytes");
         Err(Error::new(ErrorKind::DiskFull, message))
     }
 
     /// Waits until a blob file of this size may be written.
     pub async fn admit(&self, size: u64) -> Option<SemaphorePermit<'_>> {
-        let pages = size.div_ceil(PAGE as u64).min(unfinished_pages(self.quota).into());
-        self.unfinished.acquire_many(pages as u32).await.ok()
+        let share = (4.0 * size as f64 / self.space.quota() as f64).min(1.0);
+        self.unfinished.acquire_many((share * f64::from(UNFINISHED_PARTS)) as u32).await.ok()
     }
-}
-
-fn unfinished_pages(quota: u64) -> u32 {
-    (quota / 4 / PAGE as u64).try_into().unwrap_or(u32::MAX)
 }

@@ -24,10 +24,10 @@ const HEADROOM_FRACTION: u64 = 16;
 pub(in crate::disk) struct Space {
     /// The pairs of a shard and a directory that it writes to.
     writers: u64,
-    quota: Option<u64>,
+    quota: AtomicU64,
     /// A cache sizes its reserves for segments of this size, even if an earlier, larger quota left
     /// larger ones.
-    cache_segment_size: Option<u64>,
+    cache_segment_size: Option<AtomicU64>,
     used: Arc<AtomicU64>,
     pub(super) reserves: Vec<Reserve>,
     /// The files and full reserves may exceed the quota, because no allocation has succeeded within
@@ -40,15 +40,35 @@ impl Space {
     pub fn new(settings: DiskSettings, roots: &[Root]) -> Self {
         let (quota, segment_size) = (settings.quota, settings.segment_size);
         let cache_segment_size =
-            settings.is_cache.then(|| segment_size.next_multiple_of(PAGE as u64));
+            settings.is_cache.then(|| segment_size.next_multiple_of(PAGE as u64).into());
         let ((used, reserves), may_be_overdrawn) = (Default::default(), quota.is_some().into());
-        let writers = settings.placement.writers() as u64;
+        let (writers, quota) =
+            (settings.placement.writers() as u64, quota.unwrap_or(u64::MAX).into());
         let mut space =
             Self { writers, quota, cache_segment_size, used, reserves, may_be_overdrawn };
         for root in roots {
             space.reserves.push(Reserve::new(root, space.allotment(), settings));
         }
         space
+    }
+
+    /// `u64::MAX` if there is none.
+    pub fn quota(&self) -> u64 {
+        self.quota.load(Relaxed)
+    }
+
+    pub fn cache_segment_size(&self) -> Option<u64> {
+        self.cache_segment_size.as_ref().map(|size| size.load(Relaxed))
+    }
+
+    /// Only a cache's quota changes.
+    pub fn set_quota(&self, quota: u64, segment_size: u64) {
+        let segment_size = segment_size.next_multiple_of(PAGE as u64);
+        self.cache_segment_size.iter().for_each(|size| size.store(segment_size, Relaxed));
+        for largest in self.reserves.iter().flat_map(|reserve| &reserve.largest_segments) {
+            largest.fetch_min(segment_size, Relaxed);
+        }
+        self.quota.store(quota, Relaxed);
     }
 
     /// Counts the reserve that an earlier open left.
@@ -62,7 +82,7 @@ impl Space {
         if is_read_only {
             return Ok(());
         }
-        if let Some(wanted) = self.cache_segment_size.map(|len| reserve.wanted(len))
+        if let Some(wanted) = self.cache_segment_size().map(|len| reserve.wanted(len))
             && reserve.held.bytes() > 2 * wanted
         {
             reserve.cut(io, wanted).await?;
@@ -139,7 +159,7 @@ impl Space {
     }
 
     pub fn note_segment(&self, shard: usize, dir: usize, len: u64) {
-        let len = len.min(self.cache_segment_size.unwrap_or(len));
+        let len = len.min(self.cache_segment_size().unwrap_or(len));
         self.reserves[dir].largest_segments[shard].fetch_max(len, Relaxed);
     }
 
@@ -152,7 +172,7 @@ impl Space {
     pub fn segment_limit(&self) -> u64 {
         let free = self.free();
         let len = (free / FREE_FRACTION).max(free.saturating_add(self.used()) / CAPACITY_FRACTION);
-        self.cache_segment_size.unwrap_or((len / self.writers).max(FIRST_SEGMENT_BYTES))
+        self.cache_segment_size().unwrap_or((len / self.writers).max(FIRST_SEGMENT_BYTES))
     }
 
     /// How much of the headroom is gone, from 0 to 1. With all of it, every log can start a segment
@@ -162,7 +182,7 @@ impl Space {
         let free = self.free();
         let headroom = (2 * (self.writers + 1) * largest)
             .min(free.saturating_add(self.used()) / HEADROOM_FRACTION);
-        match self.cache_segment_size {
+        match self.cache_segment_size() {
             None if free < headroom => 1.0 - free as f64 / headroom as f64,
             _ => 0.0,
         }
@@ -172,7 +192,7 @@ impl Space {
     fn free(&self) -> u64 {
         let on_disk = self.reserves.iter().map(|it| it.free_on_disk.load(Relaxed)).min();
         let on_disk = on_disk.unwrap_or(0).saturating_mul(self.reserves.len() as u64);
-        let in_quota = self.quota.unwrap_or(u64::MAX).saturating_sub(self.used());
+        let in_quota = self.quota().saturating_sub(self.used());
         in_quota.min(on_disk).saturating_sub(self.reserves.iter().map(Reserve::deficit).sum())
     }
 
@@ -187,7 +207,7 @@ impl Space {
         len: u64,
         spared: u64,
     ) -> Result<()> {
-        let (more, quota) = (len.saturating_sub(allotment.bytes()), self.quota.unwrap_or(u64::MAX));
+        let (more, quota) = (len.saturating_sub(allotment.bytes()), self.quota());
         let grown = |used| Some(used + more).filter(|grown| more == 0 || grown + spared <= quota);
         if self.used.fetch_update(Relaxed, Relaxed, grown).is_err() {
             let message = format!("the store's disk quota of {quota} bytes is used up");

@@ -40,6 +40,9 @@ pub struct Config {
     pub(crate) disk_quota: Option<u64>,
     pub(crate) retired: Vec<PathBuf>,
     pub(crate) cache: bool,
+    pub(crate) write_budget: Option<u64>,
+    /// A [`Cache`](crate::Cache) opens it, so it needs no directory, and its budget may grow.
+    pub(crate) is_for_cache_handle: bool,
     pub(crate) shared: bool,
     pub(crate) read_only: bool,
     pub(crate) allow_lost_records: bool,
@@ -121,6 +124,8 @@ impl Default for Config {
             disk_quota: None,
             retired: Vec::new(),
             cache: false,
+            write_budget: None,
+            is_for_cache_handle: false,
             shared: false,
             read_only: false,
             allow_lost_records: false,
@@ -188,6 +193,14 @@ impl Config {
         self.persistence.get_or_insert(SyncMode::Interval(CACHE_SYNC_INTERVAL));
         self.lock_timeout.get_or_insert(CACHE_LOCK_TIMEOUT);
         self.disk_quota(quota_bytes)
+    }
+
+    /// Holds a [cache](Self::cache) to this many bytes of device writes a second, on average, by keeping
+    /// loaded blocks off its disk. Puts and compaction count against it, and are written all the same.
+    /// There is no limit by default.
+    pub fn write_budget(mut self, bytes_per_second: u64) -> Self {
+        self.write_budget = Some(bytes_per_second);
+        self
     }
 
     /// How long an open waits for another engine to let go of the store, before it fails with

@@ -19,6 +19,7 @@ struct Settings {
     dirs: Vec<Typed<Dir>>,
     persistent: Option<Typed<Option<SyncMode>>>,
     cache: Option<Typed<Size>>,
+    write_budget: Option<Typed<Size>>,
     create_if_missing: Option<bool>,
     shared: Option<bool>,
     read_only: Option<bool>,
@@ -77,6 +78,7 @@ impl Settings {
                 None => config.scratch(),
             })
             .with(bytes(self.cache), Config::cache)
+            .with(bytes(self.write_budget), Config::write_budget)
             .with(self.create_if_missing, Config::create_if_missing)
             .with(self.shared, Config::shared)
             .with(self.read_only, Config::read_only)

@@ -5,18 +5,11 @@ use std::time::Duration;
 
 use super::builder::{Config, IoMode, Pinning, SyncMode};
 use super::host::Host;
-use crate::disk::{DiskSettings, Durability, Placement};
+use crate::disk::{DiskSettings, Durability, MIN_QUOTA_BYTES_PER_LOG_WRITER, Placement};
 use crate::io::{Access, ClaimKind, outside};
 use crate::limits::{MAX_DIRS, MAX_SHARDS, MIN_MEMORY_BYTES, within};
 use crate::shard::ShardSettings;
 use crate::{Error, Result};
-
-/// A segment is at most this fraction of a log writer's share of the quota, so that the open
-/// segments take a small part of it.
-const SEGMENTS_PER_QUOTA: u64 = 32;
-/// A cache is always full, so its segments are half that size, unless that is less than this.
-const SMALL_CACHE_SEGMENT_BYTES: u64 = 1 << 20;
-const MIN_QUOTA_BYTES_PER_LOG_WRITER: u64 = 1 << 20;
 
 /// By default there are only as many shards as can each have this much of the process's limits.
 const DESCRIPTORS_PER_SHARD: u64 = 32;
@@ -47,13 +40,15 @@ impl Plan {
         let may_lose_dirs = config.cache;
         config.cache |= remembered_quota.is_some();
         config.disk_quota = config.disk_quota.or(remembered_quota);
-        if config.dirs.is_empty() {
+        if config.dirs.is_empty() && !config.is_for_cache_handle {
             return Err(Error::invalid_config(
                 "no directory was given; a store needs at least one",
             ));
         }
-        within("the number of directories", config.dirs.len() as u64, 1..=MAX_DIRS as u64)?;
-        let cpus = assign_cpus(&config, host)?;
+        within("the number of directories", config.dirs.len() as u64, 0..=MAX_DIRS as u64)?;
+        // Without a directory, ids are shared out as if there were one.
+        let dirs = config.dirs.len().max(1);
+        let cpus = assign_cpus(&config, dirs, host)?;
         let shards = cpus.len();
 
         let default_memory = (host.usable_memory / 4).max(MIN_MEMORY_BYTES);
@@ -73,7 +68,7 @@ impl Plan {
             _ => 1021,
         });
         within("sub_dirs", sub_dirs as u64, 1..=4096)?;
-        if sub_dirs * config.dirs.len() < shards {
+        if sub_dirs * dirs < shards {
             return Err(Error::invalid_config(format!(
                 "{sub_dirs} sub-directories leave some of the {shards} shards without a slot"
             )));
@@ -84,17 +79,11 @@ impl Plan {
         within("busy_poll", config.busy_poll, Duration::ZERO..=MAX_POLL)?;
         let index_memory = config.index_memory.unwrap_or(default_memory);
         within("index_memory", index_memory, MIN_MEMORY_BYTES..=u64::MAX)?;
-        let placement = Placement { dirs: config.dirs.len(), sub_dirs, shards };
-        let log_writers = placement.writers() as u64;
-        let quota = config.disk_quota.unwrap_or(u64::MAX);
-        within("the disk quota", quota, log_writers * MIN_QUOTA_BYTES_PER_LOG_WRITER..=u64::MAX)?;
-        let most = (quota / log_writers / SEGMENTS_PER_QUOTA).max(256 << 10);
-        let most =
-            if config.cache { most.min(SMALL_CACHE_SEGMENT_BYTES).max(most / 2) } else { most };
-        let segment_size = config.segment_size.min(most);
+        if config.write_budget.is_some() && !config.cache {
+            return Err(Error::invalid_config("only a cache on disk has a write_budget"));
+        }
         // The reserve is one file, and somewhat larger than a segment.
         let largest_segment = (host.file_size / 2).max(MIN_SEGMENT_BYTES);
-        let segment_size = segment_size.min(largest_segment);
 
         let durability = match config.persistence {
             None if config.scratch => Durability::Scratch,
@@ -120,16 +109,15 @@ impl Plan {
             (false, true) => Access::Shared,
             (false, false) => Access::Private,
         };
-        let disk = DiskSettings {
+        let mut disk = DiskSettings {
             durability,
             create_if_missing: config.create_if_missing && !config.read_only,
-            placement,
-            // A larger block would make a larger segment, and the reserve grows to match for good.
-            pack_below: config
-                .pack_below
-                .min(if config.cache { segment_size } else { largest_segment } / 2),
+            placement: Placement { dirs, sub_dirs, shards },
+            pack_below: config.pack_below,
             max_file_size: host.file_size,
-            segment_size,
+            segment_size: config.segment_size,
+            max_segment_size: config.segment_size.min(largest_segment),
+            write_budget: config.write_budget,
             quota: config.disk_quota,
             index_memory,
             is_cache: config.cache,
@@ -140,6 +128,15 @@ impl Plan {
             // A quarter of the limit leaves the rest to the program that embeds us.
             descriptors: (host.descriptors / 4 / shards as u64).clamp(8, 1 << 16) as usize,
         };
+        let quota = config.disk_quota.unwrap_or(u64::MAX);
+        within("the disk quota", quota, disk.least_quota()..=u64::MAX)?;
+        disk.segment_size = disk.segment_size_at(quota);
+        // A larger block would make a larger segment, and the reserve grows to match for good.
+        disk.pack_below =
+            disk.pack_below.min(if config.cache { disk.segment_size } else { largest_segment } / 2);
+        // The arenas take twice their largest budget in address space.
+        let room_to_grow =
+            if config.is_for_cache_handle { host.memory.min(host.address_space / 8) } else { 0 };
         Ok(Self {
             retired: config.retired.iter().map(|dir| outside::real_path(dir)).collect(),
             dirs: config.dirs,
@@ -151,6 +148,8 @@ impl Plan {
             metrics: config.metrics,
             settings: ShardSettings {
                 memory_budget,
+                max_memory_budget: memory_budget.max(room_to_grow),
+                is_cache: config.cache || config.is_for_cache_handle,
                 max_get_size: config.max_get_size,
                 busy_poll: config.busy_poll,
                 caller_rings: (RINGS_PER_CPU * host.parallelism)
@@ -170,10 +169,10 @@ impl Plan {
     }
 }
 
-fn assign_cpus(config: &Config, host: &Host) -> Result<Vec<Option<usize>>> {
+fn assign_cpus(config: &Config, dirs: usize, host: &Host) -> Result<Vec<Option<usize>>> {
     let log_writers =
         config.disk_quota.map_or(u64::MAX, |quota| quota / MIN_QUOTA_BYTES_PER_LOG_WRITER);
-    let affordable = (log_writers / config.dirs.len() as u64)
+    let affordable = (log_writers / dirs as u64)
         .min(host.descriptors / DESCRIPTORS_PER_SHARD)
         .min(host.address_space / ADDRESS_BYTES_PER_SHARD)
         .clamp(1, MAX_SHARDS as u64);

@@ -7,5 +7,6 @@ pub(crate) mod compute;
 pub(crate) mod maintenance;
 pub(crate) mod put;
 pub(crate) mod removal;
+mod resize;
 pub(crate) mod shard_task;
 pub(crate) mod state;

@@ -46,11 +46,15 @@ pub(crate) fn assemble(shared: &Shared, reports: Vec<Report>) -> Stats {
     let mut stats = Stats {
         io: if all_rings { IoPath::Uring } else { IoPath::Blocking },
         io_fallback: reports.iter().find_map(|report| report.info.io_fallback.clone()),
-        memory_budget: shared.settings().memory_budget,
+        memory_budget: shared.ledger.budget(),
         memory_used: shared.ledger.used(),
         writer_bytes: shared.writer_buffers.used(),
         memory_hits: reports.iter().map(|report| report.stats.memory_hits).sum(),
-        disk_quota: shared.settings().disk.quota,
+        disk_quota: shared
+            .settings()
+            .disk
+            .quota
+            .map(|at_open| store.map_or(at_open, |it| it.dirs.quota())),
         disk_used: store.map_or(0, |store| store.dirs.used_bytes()),
         dirs: dirs.collect(),
         findings: merge(findings.chain([shared.lost_dirs.clone()])),

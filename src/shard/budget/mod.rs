@@ -15,6 +15,7 @@ pub(super) use self::spill::Spiller;
 use super::mailbox::{Answer, Weight};
 use super::request::{EvictRequest, Need, Offer, Reply, Request};
 use super::state::Shard;
+use crate::disk::Copies;
 use crate::memory::{Charge, Demand, Reservation, Values, Victims};
 use crate::{Error, ErrorKind, Result, StorageLevel};
 
@@ -26,6 +27,9 @@ const REBALANCE_FRACTION: u64 = 64;
 const SLACK_FRACTION: u64 = 256;
 const MAX_SLACK_BYTES: u64 = 512 << 10;
 const LEAST_BUDGET_WITH_SLACK: u64 = 16 << 20;
+
+/// A lowered budget is reached in steps of at most this, with the shard's other work between them.
+const MAX_SHRINK_BYTES: u64 = 4 << 20;
 
 /// Reserves memory for one shard's blocks.
 #[derive(Clone, Copy)]
@@ -69,6 +73,9 @@ impl Budget<'_> {
         if payloads.lock().cost(demand) > ledger.budget() {
             return Ok(None);
         }
+        if ledger.excess() > 0 {
+            Box::pin(self.evict_excess()).await?;
+        }
         // A caller may take the cell that this counted on, so it can need more than one round.
         loop {
             let bytes = match payloads.lock().reserve(demand, &mut funds) {
@@ -80,6 +87,30 @@ impl Budget<'_> {
                 return Ok(None);
             }
         }
+    }
+
+    /// Evicts until a budget that has been lowered holds, or all that is left is in use. The largest
+    /// shard gives first.
+    pub async fn evict_excess(&self) -> Result<()> {
+        let ledger = &self.shard.shared.ledger;
+        let mut shards = Vec::from_iter(0..ledger.shards());
+        while let excess @ 1.. = ledger.excess()
+            && let Some(&shard) = shards.iter().max_by_key(|&&shard| ledger.holding(shard))
+        {
+            let wanted = EvictRequest {
+                bytes: excess
+                    .min(ledger.holding(shard) / REBALANCE_FRACTION + 1)
+                    .min(MAX_SHRINK_BYTES),
+                at_least: 1,
+                demand: Demand { payload: 0, overhead: 0, rdd: None },
+                need: Need::Optional,
+                own_lock: None,
+            };
+            if self.ask(shard, wanted, Request::Reclaim).await?.bytes() == 0 {
+                shards.retain(|&it| it != shard);
+            }
+        }
+        Ok(())
     }
 
     /// Takes what the budget has free towards `demand`, and returns what is still missing.
@@ -214,13 +245,18 @@ impl Budget<'_> {
     }
 
     fn choose_victims(&self, wanted: EvictRequest) -> Victims {
-        self.shard.memory.borrow_mut().choose_victims(wanted.bytes, wanted.demand, |entry| {
-            let label = entry.label();
-            // A spill takes its block's key lock, and waiting for one here could deadlock.
-            let is_unlocked =
-                wanted.own_lock == Some(label.hash) || !self.shard.locks.is_locked(label.hash);
-            (is_unlocked && !entry.values().is_some_and(Values::is_unspillable))
-                || !self.spiller.needs_spill(label)
-        })
+        self.shard.memory.borrow_mut().choose_victims(
+            wanted.bytes,
+            wanted.demand,
+            &|| self.shard.misses(),
+            |entry| {
+                let label = entry.label();
+                // A spill takes its block's key lock, and waiting for one here could deadlock.
+                let is_unlocked =
+                    wanted.own_lock == Some(label.hash) || !self.shard.locks.is_locked(label.hash);
+                (is_unlocked && !entry.values().is_some_and(Values::is_unspillable))
+                    || !self.spiller.needs_spill(label)
+            },
+        )
     }
 }

@@ -1,11 +1,13 @@
 //! Taking blocks out of memory: writing them to disk first, and disposing of callers' values.
 
 use std::cell::Cell;
+use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::Notify;
 
 use crate::disk::{Attributes, Staged};
+use crate::io::Clock;
 use crate::memory::{Charge, Entry, Label, Rest, Values, Victims};
 use crate::offload::off_shard;
 use crate::shard::state::{Shard, attributes};
@@ -13,6 +15,9 @@ use crate::{Block, Result};
 
 /// Values are serialized this much at a time, since memory is short when they are spilled.
 const SERIALIZE_STEP_BYTES: usize = 1 << 20;
+
+/// A cache that stops writes its memory out for at most this long.
+const SAVE_TIME: Duration = Duration::from_secs(5);
 
 /// Counts operations whose memory cannot be evicted now, but can be once they finish.
 #[derive(Default)]
@@ -49,7 +54,7 @@ impl Spiller<'_> {
         let mut spills = Vec::new();
         for slot in victims.slots {
             let entry = self.shard.memory.borrow().entry(slot).clone();
-            if self.needs_spill(entry.label()) {
+            if self.needs_spill(entry.label()) && self.is_admitted(&entry, entry.was_read()) {
                 self.shard.memory.borrow_mut().set_aside(slot, true);
                 // The key lock keeps this slot from being reused. If it is taken, the put that
                 // asked holds it.
@@ -81,6 +86,35 @@ impl Spiller<'_> {
         label.level.uses_disk() && self.shard.disk.index.version_of(label.id).is_none()
     }
 
+    fn is_admitted(&self, entry: &Entry, has_earned: bool) -> bool {
+        !entry.label().needs_admission
+            || self.shard.disk.admission.admit(entry.id(), entry.len() as u64, has_earned)
+    }
+
+    /// Before a cache stops, tells its disk which blocks were read, and writes those that are only in
+    /// memory. The ones that were read come first, in case time or the write budget runs out.
+    pub async fn save_cache(&self, clock: &dyn Clock) {
+        let (began, slots) = (clock.now(), self.shard.memory.borrow_mut().begin_scan());
+        for (only_read, slot) in
+            [true, false].into_iter().flat_map(|it| (0..slots).map(move |slot| (it, slot)))
+        {
+            let entry = self.shard.memory.borrow().visit(slot..slot + 1).next().cloned();
+            let Some(entry) = entry.filter(|it| it.was_read() == only_read) else { continue };
+            if self.needs_spill(entry.label())
+                && self.shard.shared.is_alive(&entry)
+                && clock.now() - began < SAVE_TIME
+                && self.is_admitted(&entry, true)
+            {
+                // A failure has been counted, and costs only this block.
+                let _ = self.spill(&entry).await;
+            }
+            if only_read {
+                self.shard.disk.index.note_read(entry.id());
+            }
+        }
+        self.shard.memory.borrow_mut().end_scan();
+    }
+
     /// Drops the values that have left the store, and only then gives up the budget that they took.
     pub async fn dispose(&self) -> Charge {
         let mut freed = Charge::empty(&self.shard.shared.ledger);
@@ -104,8 +138,8 @@ impl Spiller<'_> {
         Ok(Block::from_bytes(bytes.into(), entry.metadata(), &shape))
     }
 
-    /// Returns `false` if the block's serializer has failed. The put that needs the memory then
-    /// finds other victims.
+    /// Says whether the block may leave memory. It may not if its serializer has failed, and the put that
+    /// needs the memory then finds other victims.
     async fn spill(&self, entry: &Entry) -> Result<bool> {
         match self.stage_spill(entry).await {
             Ok(staged) => {
@@ -118,14 +152,19 @@ impl Spiller<'_> {
                 tracing::warn!(id = ?entry.id(), %error, "this block stays in memory");
                 Ok(false)
             }
+            Err(error) if entry.label().needs_admission => {
+                self.shard.count_error(&error);
+                Ok(true)
+            }
             Err(error) => Err(error),
         }
     }
 
     async fn stage_spill<'a>(&self, entry: &'a Entry) -> Result<Staged<'a>> {
-        // A persistent store spills only a block whose copy on disk was removed, and the new record
+        // Any other block that a persistent store spills had its copy on disk removed, and the new record
         // must outrank that tombstone.
-        let version = Some(entry.version()).filter(|_| !self.shard.disk.is_persistent());
+        let keeps_version = entry.label().needs_admission || !self.shard.disk.is_persistent();
+        let version = keeps_version.then(|| entry.version());
         let (id, attributes) = (entry.id(), Attributes { version, ..attributes(entry.label()) });
         let writer = &self.shard.disk.writer;
         let Some(values) = entry.values() else {

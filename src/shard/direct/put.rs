@@ -47,7 +47,7 @@ impl DirectPut<'_> {
         let expires_at = options.ttl.map(|ttl| shared.calendar.after(ttl));
         let label = Label::new(&target.id, target.hash, options, expires_at);
         let put = DirectPut { shared, view, shard, label, replaces };
-        match shared.settings().starts_in_memory(options.level) {
+        match shared.settings().starts_in_memory(label.level) || label.waits_in_memory() {
             true => put.store_in_memory(data),
             false => put.store_on_disk(&target.id, data, options, dir),
         }
@@ -56,8 +56,8 @@ impl DirectPut<'_> {
 
     fn store_in_memory(&self, data: &[u8]) -> Option<()> {
         let (settings, label) = (self.shared.settings(), self.label);
-        let is_small =
-            data.len() as u64 <= MAX_MEMORY_BYTES.min(settings.memory_budget / BUDGET_FRACTION);
+        let is_small = data.len() as u64
+            <= MAX_MEMORY_BYTES.min(self.shared.ledger.budget() / BUDGET_FRACTION);
         // With no packing, replacing a block renames its file, which can fail.
         let mut admitted = self.admit(data.len(), is_small && settings.disk.pack_below > 0)?;
         let demand = Demand { payload: data.len(), overhead: label.overhead(), rdd: None };

@@ -13,7 +13,7 @@ use crate::memory::{Demand, Entry, Label};
 use crate::shard::budget::{Budget, Spiller};
 use crate::shard::request::{Extent, Need, Promotion, Target, Tier};
 use crate::shard::state::Shard;
-use crate::{Block, BlockId, BlockStatus, Error, ErrorKind, Result, StorageLevel};
+use crate::{Block, BlockId, BlockStatus, Error, Result, StorageLevel};
 
 /// Pieces of state read at once.
 const LOAD_DEPTH: usize = 32;
@@ -108,8 +108,16 @@ impl ReadOps<'_> {
         } = *promotion;
         let (level, metadata, shape) =
             (StorageLevel::MemoryAndDisk, block.metadata(), block.shape());
-        let label =
-            Label { id: id.as_str(), hash, level, metadata, shape, expires_at, is_protected };
+        let label = Label {
+            id: id.as_str(),
+            hash,
+            level,
+            metadata,
+            shape,
+            expires_at,
+            is_protected,
+            needs_admission: false,
+        };
         let entry = self.cache(label, version, block.clone()).await?;
         self.shard.count(|stats| stats.promotions += 1);
         Some(entry)
@@ -210,9 +218,14 @@ impl ReadOps<'_> {
         ids
     }
 
-    pub async fn verify(&self, target: &Target, repair: bool) -> Result<Option<u64>> {
+    /// Checks a block on disk, and removes it if it has an error that it `repairs`.
+    pub async fn verify(
+        &self,
+        target: &Target,
+        repairs: Option<fn(&Error) -> bool>,
+    ) -> Result<Option<u64>> {
         // A repair holds the key lock, so that it never removes a version that it has not checked.
-        let _guard = Some(self.shard.locks.lock(target.hash).await).filter(|_| repair);
+        let _guard = Some(self.shard.locks.lock(target.hash).await).filter(|_| repairs.is_some());
         let check = async || {
             let Some(found) = self.shard.disk.reader.find(&target.id) else { return Ok(None) };
             let size = found.size();
@@ -224,8 +237,7 @@ impl ReadOps<'_> {
             // One bad read may be the cable's fault, and not the block's.
             outcome = check().await;
         }
-        // A block that the device cannot read may be intact, so only a caller who names it removes it.
-        if repair && outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::Corrupt) {
+        if repairs.is_some_and(|repairs| outcome.as_ref().is_err_and(repairs)) {
             self.shard.disk.writer.check_sound(&target.id)?;
             self.shard.disk.index.apply(self.shard.disk.writer.stage_removal(&target.id).await?);
             self.shard.remove_from_memory(target.hash, &target.id);

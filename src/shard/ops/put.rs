@@ -37,6 +37,7 @@ impl WriteOps<'_> {
         let Shard { settings, locks, disk, .. } = self.shard;
         let shares_sync = settings.disk.durability == Durability::Always
             && put.options.level.uses_disk()
+            && !put.options.needs_admission
             && matches!(put.when_present, WhenPresent::Replace)
             && (data.len() as u64) < settings.disk.pack_below;
         let mut guard = locks.acquire(put.target.hash, shares_sync).await;
@@ -58,7 +59,7 @@ impl WriteOps<'_> {
             }
             return Ok(true);
         }
-        if self.shard.settings.starts_in_memory(label.level) {
+        if self.shard.settings.starts_in_memory(label.level) || label.waits_in_memory() {
             let demand = Demand::for_block(label, data.len());
             if let Some(mut reservation) =
                 self.budget.reserve_for(label.level, demand, Some(label.hash)).await?
@@ -67,6 +68,12 @@ impl WriteOps<'_> {
                 reservation.fill(data).await;
                 return self.commit_to_memory(label, reservation.into()).await.map(|()| true);
             }
+        }
+        // A block that cannot wait in memory has no way to earn its place, so only the budget counts.
+        if label.needs_admission && !disk.admission.admit(label.id, data.len() as u64, true) {
+            // What it replaces must go all the same.
+            self.commit_to_disk(label, Box::pin(disk.writer.stage_removal(label.id)).await?);
+            return Ok(true);
         }
         let staged =
             self.shard.disk.writer.stage_put(label.id, attributes(label), &data[..]).await?;

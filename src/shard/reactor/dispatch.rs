@@ -10,7 +10,6 @@ use futures_util::future::LocalBoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 
-use crate::Result;
 use crate::io::Clock;
 use crate::shard::budget::{Budget, Spiller};
 use crate::shard::mailbox::Credits;
@@ -20,6 +19,7 @@ use crate::shard::ops::handles::Handles;
 use crate::shard::ops::put::WriteOps;
 use crate::shard::request::{Put, Reply, Request, Target};
 use crate::shard::state::Shard;
+use crate::{Error, ErrorKind, Result};
 
 /// After finishing this much, the shard submits its I/O before it goes on.
 const TICK_WRITE_BYTES: usize = 1 << 20;
@@ -32,6 +32,7 @@ const BATCH_DELAY: Duration = Duration::from_millis(1);
 /// Gives each of one shard's requests to the right operation.
 struct Dispatcher<'s> {
     shard: &'s Shard,
+    clock: &'s dyn Clock,
     spiller: &'s Spiller<'s>,
     budget: Budget<'s>,
     expirer: Expirer<'s>,
@@ -51,21 +52,32 @@ pub(in crate::shard) async fn serve(shard: &Shard, clock: &dyn Clock) {
     let writes = WriteOps { shard, spiller, budget, reads };
     let handles = Handles { shard, spiller, budget, reads, writes, held: Default::default() };
     let (under_way, is_expiring) = Default::default();
-    Dispatcher { shard, spiller, budget, expirer, reads, writes, handles, under_way, is_expiring }
-        .run(clock)
-        .await;
+    Dispatcher {
+        shard,
+        clock,
+        spiller,
+        budget,
+        expirer,
+        reads,
+        writes,
+        handles,
+        under_way,
+        is_expiring,
+    }
+    .run()
+    .await;
 }
 
 impl Dispatcher<'_> {
-    async fn run(&self, clock: &dyn Clock) {
-        let mailbox = &self.shard.shared.mailboxes()[self.shard.index];
+    async fn run(&self) {
+        let (mailbox, clock) = (&self.shard.shared.mailboxes()[self.shard.index], self.clock);
         // Tasks are first polled in the order of arrival, so they queue for their key locks in that
         // order.
         let mut tasks = FuturesUnordered::new();
         let (mut idle_timer, mut batch_timer, mut alarm) = (None, None, Alarm::default());
         poll_fn(|cx| {
             let closing = mailbox.is_closing();
-            self.await_backlog(&mut batch_timer, closing, clock, cx);
+            self.await_backlog(&mut batch_timer, closing, cx);
             while let Some((request, credits)) = mailbox.inbox.receive() {
                 tasks.push(self.handle(request, credits));
             }
@@ -80,7 +92,7 @@ impl Dispatcher<'_> {
                 }
             }
             mailbox.refund(refund);
-            self.tidy_memory(&mut idle_timer, clock, cx);
+            self.tidy_memory(&mut idle_timer, cx);
             if !closing && !self.is_expiring.get() && alarm.poll(self.shard, clock, cx).is_ready() {
                 self.is_expiring.set(true);
                 tasks.push(self.handle(Request::Expire, Credits::default()));
@@ -94,6 +106,9 @@ impl Dispatcher<'_> {
         })
         .await;
         self.handles.release_all();
+        if self.shard.settings.disk.is_cache {
+            self.spiller.save_cache(clock).await;
+        }
         // The clock may be set back before the next open.
         if self.shard.disk.is_persistent() {
             self.expirer.expire_on_disk(self.shard.shared.calendar.now()).await;
@@ -106,13 +121,12 @@ impl Dispatcher<'_> {
         &self,
         timer: &mut Option<LocalBoxFuture<'static, ()>>,
         closing: bool,
-        clock: &dyn Clock,
         cx: &mut Context<'_>,
     ) {
         let inbox = &self.shard.shared.mailboxes()[self.shard.index].inbox;
         timer.take_if(|timer| closing || timer.poll_unpin(cx).is_ready());
         if inbox.take_backlog(timer.is_some()) && timer.is_none() && !closing {
-            *timer = Some(clock.sleep(BATCH_DELAY));
+            *timer = Some(self.clock.sleep(BATCH_DELAY));
             // The next tick polls it, and tells the callers.
             cx.waker().wake_by_ref();
         }
@@ -121,7 +135,6 @@ impl Dispatcher<'_> {
     fn tidy_memory(
         &self,
         idle_timer: &mut Option<LocalBoxFuture<'static, ()>>,
-        clock: &dyn Clock,
         cx: &mut Context<'_>,
     ) {
         let mut memory = self.shard.memory.borrow_mut();
@@ -130,7 +143,10 @@ impl Dispatcher<'_> {
         }
         memory.tidy();
         while memory.has_spare()
-            && idle_timer.get_or_insert_with(|| clock.sleep(SPARE_LIFE)).poll_unpin(cx).is_ready()
+            && idle_timer
+                .get_or_insert_with(|| self.clock.sleep(SPARE_LIFE))
+                .poll_unpin(cx)
+                .is_ready()
         {
             *idle_timer = None;
             memory.release_idle();
@@ -237,8 +253,25 @@ impl Dispatcher<'_> {
             Request::Audit(reply) => self.answer(reply, shard.disk.recovery.audit().await),
             Request::Repair(reply) => self.answer(reply, shard.disk.recovery.repair().await),
             Request::Verify { target, repair, reply } => {
-                self.answer_about(reply, reads.verify(&target, repair).await, "verify", &target)
+                // A block that the device cannot read may be intact, so a repair leaves it.
+                let is_corrupt: fn(&Error) -> bool = |error| error.kind() == ErrorKind::Corrupt;
+                let size = reads.verify(&target, repair.then_some(is_corrupt)).await;
+                self.answer_about(reply, size, "verify", &target)
             }
+            Request::RemoveDamaged(target, reply) => {
+                // The read that found the damage has counted it.
+                let _ = reads.verify(&target, Some(Error::is_damage)).await;
+                self.answer(reply, Ok(()));
+            }
+            Request::Sleep(duration, reply) => {
+                self.clock.sleep(duration).await;
+                self.answer(reply, Ok(()));
+            }
+            Request::FitBudget(reply) => self.answer(reply, budget.evict_excess().await),
+            Request::SetQuota(quota, reply) => {
+                self.answer(reply, shard.disk.set_quota(quota).await)
+            }
+            Request::FitQuota(reply) => self.answer(reply, shard.disk.reclaimer.fit_quota().await),
             Request::Stats(reply) => self.answer(reply, Ok(shard.report(self.under_way.get() - 1))),
             Request::Expire => {
                 self.expirer.expire().await;

@@ -30,11 +30,11 @@ pub struct StoreArgs {
 
     /// The budget for blocks in memory, such as 64MiB [default: a quarter of the memory limit]
     #[arg(long, value_name = "SIZE", value_parser = parse_budget)]
-    memory: Option<u64>,
+    pub memory: Option<u64>,
 
     /// The most that the store's files may take, such as 100GiB [default: no limit]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
-    disk_quota: Option<u64>,
+    pub disk_quota: Option<u64>,
 
     /// The I/O back end; auto takes io_uring where the host allows it [default: auto]
     #[arg(long, value_name = "MODE", ignore_case = true)]

@@ -13,7 +13,7 @@ use super::job::names::{self, EXTRAS, FLAGS, LOGS, is_among};
 pub const JOB_OPTION: &str = "job-option";
 
 /// The flags that fio lacks. They never make a start of one of its names ambiguous.
-const OUR_FLAGS: &str = "compare rounds report config dir shards memory disk-quota io";
+const OUR_FLAGS: &str = "trace compare rounds report config dir shards memory disk-quota io";
 
 const LETTERS: &str = "h=help v=version V=terse-version m=minimal o=output F=output-format \
     x=section r=readonly e=eta";

@@ -1,5 +1,5 @@
 //! Benchmarks in fio's terms: [`job`] files become a plan, which is [`run`] on temporary stores, for
-//! one of fio's [`report`]s or to [`compare`] with fio itself.
+//! one of fio's [`report`]s or to [`compare`] with fio itself. A [`trace`] is replayed on a cache instead.
 
 pub mod arguments;
 pub mod compare;
@@ -9,3 +9,4 @@ pub mod place;
 pub mod report;
 pub mod run;
 pub mod signals;
+pub mod trace;

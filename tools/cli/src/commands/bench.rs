@@ -1,7 +1,8 @@
 use std::cell::RefCell;
+use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{IsTerminal, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -16,6 +17,7 @@ use crate::bench::place::Place;
 use crate::bench::report::{Idleness, Report, VERSION, VERSION_AS_FIO, json, logs, normal, terse};
 use crate::bench::run::{Runner, StageResult, Stores};
 use crate::bench::signals::{Interrupted, Interruptible};
+use crate::bench::trace::Replays;
 use crate::store::StoreArgs;
 use crate::{output, progress};
 
@@ -36,7 +38,8 @@ Examples:
   blockyard bench
   blockyard bench job.fio --dir /mnt/nvme --shards 4 --output-format=json
   blockyard bench --name=get --rw=randread --size=1g --direct=1 --ioengine=io_uring --iodepth=64
-  blockyard bench job.fio --compare fio --report out.html"
+  blockyard bench job.fio --compare fio --report out.html
+  blockyard bench --trace keys.txt --report hits.html"
 )]
 pub struct Args {
     /// Job files, which run in turn; - is stdin
@@ -107,6 +110,11 @@ pub struct Args {
     #[arg(value_parser = value_parser!(u64).range(1..=1000))]
     rounds: u64,
 
+    /// Replay this trace on a cache, in place of jobs: a key on each line, and perhaps its size
+    #[arg(long, value_name = "FILE")]
+    #[arg(conflicts_with_all = ["job_files", "sections", "compare", "parse_only", "status_interval"])]
+    trace: Option<PathBuf>,
+
     /// Also write the figures, with charts, as one HTML page
     #[arg(long, value_name = "FILE.html")]
     report: Option<PathBuf>,
@@ -142,6 +150,24 @@ impl Args {
             || (self.output_format.is_empty() && format == default)
     }
 
+    /// A file that cannot be written is better found out before the run.
+    fn open_output(&self) -> Result<Option<File>> {
+        let cannot = |path| move || format!("cannot write {path:?}");
+        if let Some(path) = &self.report {
+            let is_new = path.symlink_metadata().is_err();
+            File::options().append(true).create(true).open(path).with_context(cannot(path))?;
+            if is_new {
+                fs::remove_file(path)?;
+            }
+        }
+        self.output.as_ref().map(|path| File::create(path).with_context(cannot(path))).transpose()
+    }
+
+    fn write_page(&self, page: impl FnOnce() -> String) -> Result<()> {
+        let Some(path) = &self.report else { return Ok(()) };
+        fs::write(path, page()).with_context(|| format!("cannot write {path:?}"))
+    }
+
     fn job_options(&self) -> Options {
         let split = |option: &String| match option.split_once('=') {
             Some((name, value)) => (name.to_owned(), Some(value.to_owned())),
@@ -159,6 +185,9 @@ pub fn run(args: Args, is_named_fio: bool) -> Result<()> {
             "Available IO engines:\n\t{}",
             names::ENGINES.replace(' ', "\n\t")
         ))?);
+    }
+    if let Some(trace) = &args.trace {
+        return replay(trace, &args);
     }
     let is_built_in = load::is_built_in(&args.job_files, &args.job_options());
     let has_dirs = args.store.has_dirs();
@@ -201,18 +230,39 @@ pub fn run(args: Args, is_named_fio: bool) -> Result<()> {
     };
     runner.check()?;
     let version = if is_named_fio { VERSION_AS_FIO } else { VERSION };
-    let printer = Printer::new(&args, &runner, version, &notes)?;
+    let printer =
+        Printer { args: &args, runner: &runner, version, notes: &notes, file: args.open_output()? };
     let mut comparison =
         Comparison::new(&plan, &place, fio.as_ref().map(|it| &*it.version), &notes);
     let ending = match &fio {
         Some(fio) => compare(fio, &printer, &mut comparison)?,
         None => measure(&printer, is_built_in, &mut comparison)?,
     };
-    if let Some(path) = &args.report {
-        fs::write(path, html::page(&comparison))
-            .with_context(|| format!("cannot write {path:?}"))?;
-    }
+    args.write_page(|| html::page(&comparison))?;
     Ok(ending?)
+}
+
+fn replay(trace: &Path, args: &Args) -> Result<()> {
+    ensure!(!args.has_format(Format::Terse), "--trace has no terse report");
+    let file = args.open_output()?;
+    let replays = Replays::run(trace, args.job_options(), &args.store, args.report.is_some())?;
+    if args.has_format(Format::Json) || args.has_format(Format::JsonWithBins) {
+        write(file.as_ref(), format!("{:#}", replays.json()))?;
+    }
+    if args.has_format(Format::Normal) {
+        write(file.as_ref(), replays.text())?;
+    }
+    args.write_page(|| replays.page())
+}
+
+/// Writes a report to `file`, or else to stdout.
+fn write(file: Option<&File>, text: impl Display) -> Result<()> {
+    match file {
+        Some(mut file) => {
+            file.write_all(format!("{text}\n").as_bytes()).context("cannot write the report")
+        }
+        None => Ok(output::print(text)?),
+    }
 }
 
 /// Tells a run that a signal has cut short, which still has a report, from one that has failed.
@@ -284,25 +334,6 @@ struct Printer<'a> {
 }
 
 impl<'a> Printer<'a> {
-    /// A file that cannot be written is better found out before the run.
-    fn new(
-        args: &'a Args,
-        runner: &'a Runner,
-        version: &'a str,
-        notes: &'a [String],
-    ) -> Result<Self> {
-        let cannot = |path| move || format!("cannot write {path:?}");
-        if let Some(path) = &args.report {
-            let is_new = path.symlink_metadata().is_err();
-            File::options().append(true).create(true).open(path).with_context(cannot(path))?;
-            if is_new {
-                fs::remove_file(path)?;
-            }
-        }
-        let file = args.output.as_ref().map(|path| File::create(path).with_context(cannot(path)));
-        Ok(Self { args, runner, version, notes, file: file.transpose()? })
-    }
-
     fn report(&self, results: &'a [StageResult]) -> Report<'a> {
         let (plan, place) = (self.runner.plan, self.runner.stores.place);
         Report {
@@ -330,12 +361,7 @@ impl<'a> Printer<'a> {
         Ok(())
     }
 
-    fn write(&self, text: impl std::fmt::Display) -> Result<()> {
-        match self.file.as_ref() {
-            Some(mut file) => {
-                file.write_all(format!("{text}\n").as_bytes()).context("cannot write the report")
-            }
-            None => Ok(self.runner.progress.suspend(|| output::print(text))?),
-        }
+    fn write(&self, text: impl Display) -> Result<()> {
+        self.runner.progress.suspend(|| write(self.file.as_ref(), text))
     }
 }

@@ -101,9 +101,10 @@ fn as_json(stats: &Stats, in_use: bool) -> Value {
     let limits = json!({
         "memory_budget": stats.memory_budget,
         "memory_used": stats.memory_used,
-    "writer_bytes": stats.writer_bytes,
+        "writer_bytes": stats.writer_bytes,
         "disk_quota": stats.disk_quota,
         "disk_used": stats.disk_used,
+        "hit_ratio": stats.hit_ratio(),
     });
     with(usage, limits)
 }
@@ -222,10 +223,12 @@ fn work_as_text(stats: &Stats) -> String {
     });
     let quota = stats.disk_quota.map_or("no quota".to_owned(), |it| format!("quota {}", show(it)));
     let (used, budget) = (show(stats.memory_used), show(stats.memory_budget));
+    let hit_ratio = stats.hit_ratio().map_or("-".to_owned(), |it| format!("{:.1}%", 100.0 * it));
     let sections = [
         format!(
             "In use by another process: {used} of {budget} in memory, {quota}. Since it opened:"
         ),
+        format!("Hit ratio: {hit_ratio}"),
         table(
             ["shard", "memory hits", "disk hits", "misses", "puts", "queued", "get p99", "put p99"],
             reads,

@@ -32,6 +32,13 @@ pub fn linear_ticks(most: f64, unit: f64, label: impl Fn(f64) -> String) -> Tick
     values.map(|value| (value * unit, label((value * 1e6).round() / 1e6))).collect()
 }
 
+/// Round sizes from 0 to at least `most` bytes, with `suffix` after each.
+pub fn byte_ticks(most: f64, suffix: &str) -> Ticks {
+    let power = (f64::max(most / 2.0, 1.0).log(1024.0) as usize).min(4);
+    let unit = ["B", "KiB", "MiB", "GiB", "TiB"][power];
+    linear_ticks(most, 1024f64.powi(power as i32), |it| format!("{it} {unit}{suffix}"))
+}
+
 /// Powers of ten around two positions on a logarithmic axis.
 pub fn decade_ticks(least: f64, most: f64, label: impl Fn(f64) -> String) -> Ticks {
     let first = least.min(most).floor() as i32;
@@ -73,7 +80,7 @@ pub fn lines(title: &str, x_ticks: &Ticks, y_ticks: &Ticks, lines: &[Line]) -> M
 }
 
 /// A ratio's range and median, on a logarithmic scale from an eighth to eight times.
-pub fn ratio(spread: Spread, class: &str) -> Markup {
+pub(super) fn ratio(spread: Spread, class: &str) -> Markup {
     let x = |ratio: f64| (80.0 + ratio.log2().clamp(-3.0, 3.0) * 25.0).round();
     html! {
         svg.ratio viewBox="0 0 160 16" aria-hidden="true" {

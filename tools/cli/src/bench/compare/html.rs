@@ -13,6 +13,25 @@ pub fn page(comparison: &Comparison) -> String {
     let has_fio = comparison.fio_version.is_some();
     let title = if has_fio { "blockyard and fio" } else { "blockyard bench" };
     let rows = || comparison.rows.values().enumerate();
+    let body = html! {
+        dl {
+            @for (name, value) in comparison.setting() { dt { (name) } dd { (value) } }
+            dt { "Date" } dd { (humantime::format_rfc3339_seconds(SystemTime::now())) }
+        }
+        @for warning in comparison.warnings() { p.warning { (warning) } }
+        @if has_fio {
+            h2 { "Ratios to fio" }
+            (overview(comparison))
+            p.aside { (legend(comparison)) " Colour marks a ratio that fell on one side of 1 in every round." }
+            h2 { "What differs by nature" }
+            ul { @for difference in comparison.differences() { li { (difference) } } }
+        }
+        @for (index, row) in rows() { (section(index, row, has_fio)) }
+    };
+    document(title, body)
+}
+
+pub fn document(title: &str, body: Markup) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -25,19 +44,7 @@ pub fn page(comparison: &Comparison) -> String {
             }
             body {
                 h1 { (title) }
-                dl {
-                    @for (name, value) in comparison.setting() { dt { (name) } dd { (value) } }
-                    dt { "Date" } dd { (humantime::format_rfc3339_seconds(SystemTime::now())) }
-                }
-                @for warning in comparison.warnings() { p.warning { (warning) } }
-                @if has_fio {
-                    h2 { "Ratios to fio" }
-                    (overview(comparison))
-                    p.aside { (legend(comparison)) " Colour marks a ratio that fell on one side of 1 in every round." }
-                    h2 { "What differs by nature" }
-                    ul { @for difference in comparison.differences() { li { (difference) } } }
-                }
-                @for (index, row) in rows() { (section(index, row, has_fio)) }
+                (body)
             }
         }
     };
@@ -137,11 +144,8 @@ fn throughput(row: &Row) -> Markup {
         return html! { p.aside { "The job was too short to show throughput and latency over time." } };
     }
     let (end, most) = points().fold((0.0, 0.0), |most, it| (it.0.max(most.0), it.1.max(most.1)));
-    let power = (f64::max(most / 2.0, 1.0).log(1024.0) as usize).min(4);
-    let unit = ["B", "KiB", "MiB", "GiB", "TiB"][power];
     let x_ticks = chart::linear_ticks(end, 1.0, |seconds| format!("{seconds} s"));
-    let y_ticks =
-        chart::linear_ticks(most, 1024f64.powi(power as i32), |it| format!("{it} {unit}/s"));
+    let y_ticks = chart::byte_ticks(most, "/s");
     chart::lines("Throughput over time", &x_ticks, &y_ticks, &lines)
 }
 

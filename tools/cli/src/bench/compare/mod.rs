@@ -1,6 +1,6 @@
 //! Each job's figures over several rounds, on the engine and perhaps on fio.
 
-mod chart;
+pub mod chart;
 mod confined;
 mod context;
 pub mod fio;
