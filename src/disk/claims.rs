@@ -1,6 +1,7 @@
 //! Reserving disk space for a put on its caller's thread.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::dirs::Directories;
 use super::format::body::SHAPE_PREFIX_LEN;
@@ -14,9 +15,16 @@ pub(crate) struct Claims {
     pub(super) settings: DiskSettings,
     pub(super) dirs: Arc<Directories>,
     pub(super) allowances: Vec<Allowance>,
+    pub(super) has_failed_change: Arc<AtomicBool>,
 }
 
 impl Claims {
+    /// Whether a put that has failed may be on disk, where the index does not show it.
+    pub fn may_have_failed_puts(&self) -> bool {
+        self.has_failed_change.load(Ordering::Acquire)
+            || (0..self.allowances.len()).any(|dir| self.dirs.failure(dir).is_some())
+    }
+
     /// Reserves space for a put in `dir`, if the shard could append it there with no further I/O. The
     /// put must then reach [`Writer::stage_claimed`](super::write::Writer::stage_claimed).
     pub fn claim(&self, id: &str, dir: usize, size: u64, attributes: Attributes<'_>) -> bool {
@@ -26,7 +34,7 @@ impl Claims {
         let layout = Layout { size, metadata_len: metadata.len() + shape_len, packed: true };
         size < self.settings.pack_below
             && !(self.dirs.needs_upgrade() && extension.if_needed(id).is_some())
-            && (0..self.allowances.len()).all(|dir| self.dirs.failure(dir).is_none())
+            && !self.may_have_failed_puts()
             && self.allowances[dir].claim(worst_case(layout.len()))
     }
 }

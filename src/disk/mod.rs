@@ -118,7 +118,9 @@ impl DiskStore {
     /// What callers' threads need in order to read, and to claim space.
     pub fn for_callers(&self) -> (DiskView, Claims) {
         let (settings, dirs) = (self.ctx.settings, self.ctx.dirs.clone());
-        let claims = Claims { settings, dirs, allowances: self.log.allowances() };
+        let (allowances, has_failed_change) =
+            (self.log.allowances(), self.log.has_failed_change.clone());
+        let claims = Claims { settings, dirs, allowances, has_failed_change };
         (DiskView::new(&self.ctx, self.index.locations.clone()), claims)
     }
 

@@ -51,7 +51,7 @@ fn the_first_seeds_keep_every_promise() {
     let tally: Tally = (0..100).map(|seed| run(seed, false)).sum();
     println!("{tally:?}");
     assert!(tally.crashes > 1000 && tally.compactions > 100 && tally.faults > 100, "{tally:?}");
-    assert!(tally.evictions > 100 && tally.expirations > 100, "{tally:?}");
+    assert!(tally.evictions > 100 && tally.expirations > 100 && tally.admissions > 20, "{tally:?}");
 }
 
 #[test]

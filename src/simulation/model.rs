@@ -75,7 +75,7 @@ impl Model {
             now: 0,
             durable_before: if syncs_always { NEVER } else { 0 },
             syncs_always,
-            evicts: scenario.memory < AMPLE_MEMORY,
+            evicts: scenario.memory < AMPLE_MEMORY || scenario.resizes,
             may_fill: scenario.limit.is_some(),
             is_cache: scenario.is_cache,
             has_reserve: scenario.restlessness == 0.0,

@@ -47,6 +47,9 @@ pub(super) struct Scenario {
     pub limit: Option<Limit>,
     /// It evicts at its quota. Only its first id is ever protected.
     pub is_cache: bool,
+    /// It is a cache whose budget and quota change while it runs.
+    pub resizes: bool,
+    pub write_budget: Option<u64>,
     /// The times to live of its puts.
     pub ttls: Vec<Option<Duration>>,
     /// The chances that a put is protected and that it has a shape. Either needs format 2.
@@ -79,6 +82,9 @@ pub(super) enum Action {
     Compact,
     Verify,
     Repair,
+    /// A put that a cache writes only if it admits it.
+    Insert,
+    Resize,
 }
 
 impl Action {
@@ -140,6 +146,13 @@ impl Scenario {
         let limit = pick(random, &[None, None, None, None, Some(Limit::Quota), Some(Limit::Disk)]);
         let is_cache = sync.is_some() && random.u8(..6) == 0;
         let limit = if is_cache { Some(Limit::Quota) } else { limit };
+        let resizes = is_cache && random.u8(..3) == 0;
+        if is_cache {
+            actions.extend(
+                [Action::Load, Action::Get, Action::Insert].repeat(pick(random, &[0, 2, 8])),
+            );
+            actions.extend(resizes.then_some(Action::Resize));
+        }
         // A cache may refuse a block that is much of its quota, and must take any other.
         sizes.retain(|sizes| !is_cache || usual_sizes.contains(sizes));
         let ttls = [0, 50, 3000].map(|millis| Some(Duration::from_millis(millis)));
@@ -202,6 +215,9 @@ impl Scenario {
             layout: Layout::new(random, dirs),
             limit,
             is_cache,
+            resizes,
+            write_budget: pick(random, &[None, None, None, Some(0), Some(1 << 20)])
+                .filter(|_| is_cache),
             ttls,
             extensions: pick(random, &[0.0, 0.0, 0.03, 0.5]),
             rewinds_clock,
@@ -221,12 +237,20 @@ impl Scenario {
             .memory(self.memory);
         let limited = if self.is_cache { Config::cache } else { Config::disk_quota };
         let config = self.quota(layout).into_iter().fold(config, limited);
+        let config = self.write_budget.into_iter().fold(config, Config::write_budget);
         self.sync.into_iter().fold(config, Config::persistent)
     }
 
+    /// The quota at open, which is the most that it is changed to.
     pub fn quota(&self, layout: &Layout) -> Option<u64> {
+        // Only so large a quota has larger segments than the least.
+        let factor = if self.resizes { 12 } else { 1 };
+        (self.limit == Some(Limit::Quota)).then(|| factor * self.least_quota(layout))
+    }
+
+    pub fn least_quota(&self, layout: &Layout) -> u64 {
         let for_readers = if self.is_cache { 1 << 20 } else { 0 };
-        (self.limit == Some(Limit::Quota)).then(|| layout.least_space() + for_readers)
+        layout.least_space() + for_readers
     }
 }
 

@@ -31,6 +31,8 @@ pub(super) struct Tally {
     pub compactions: u64,
     pub evictions: u64,
     pub expirations: u64,
+    /// The blocks that caches admitted to their disks.
+    pub admissions: u64,
     /// A hash of all their I/O.
     pub trace: u64,
 }
@@ -45,6 +47,7 @@ impl Sum for Tally {
             compactions: total.compactions + one.compactions,
             evictions: total.evictions + one.evictions,
             expirations: total.expirations + one.expirations,
+            admissions: total.admissions + one.admissions,
             trace: total.trace.rotate_left(1) ^ one.trace,
         })
     }
@@ -197,8 +200,8 @@ impl Trial<'_> {
         let config = self.scenario.config(&self.layout).allow_lost_records(may_have_lost_records);
         let mut process = Process::start(&self.machine, config, self.random.borrow_mut().u64(..));
         // A cache makes its journals before it deletes what a crash has left.
-        let journals =
-            if self.scenario.is_cache { self.layout.shards as u64 * (64 << 10) } else { 0 };
+        let journal = if self.scenario.resizes { 256 << 10 } else { 64 << 10 };
+        let journals = if self.scenario.is_cache { self.layout.shards as u64 * journal } else { 0 };
         // A store that opens above its quota may grow only by two small segments of removals.
         let most = self.scenario.quota(&self.layout).map(|quota| match self.used_bytes() {
             used if used + journals > quota => used + journals + (128 << 10),
@@ -250,6 +253,7 @@ impl Trial<'_> {
         let client = || Client {
             engine,
             scenario: self.scenario,
+            layout: &self.layout,
             model: &self.model,
             machine: &self.machine,
             random: self.random.borrow_mut().fork(),
@@ -313,6 +317,7 @@ impl Trial<'_> {
             tally.compactions += shard.compactions;
             tally.evictions += shard.disk_evictions;
             tally.expirations += shard.expirations;
+            tally.admissions += if self.scenario.is_cache { shard.spills } else { 0 };
         }
         // Where a full store may refuse a removal, it is not drained.
         let is_drained = self.scenario.limit.is_none() || stats.blocks() == 0;

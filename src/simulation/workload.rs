@@ -13,15 +13,16 @@ use tokio::sync::oneshot;
 
 use super::history::{Seen, State};
 use super::model::{Model, Ticket};
-use super::scenario::{Action, Scenario, pick};
+use super::scenario::{Action, Layout, Scenario, pick};
 use super::value::Value;
 use crate::io::sim::Machine;
-use crate::limits::{MAX_METADATA_BYTES, MAX_SHAPE_BYTES};
-use crate::{Block, Engine, Error, ErrorKind, Result, Verification};
+use crate::limits::{MAX_METADATA_BYTES, MAX_SHAPE_BYTES, MIN_MEMORY_BYTES};
+use crate::{Block, Engine, Error, ErrorKind, PutOptions, Result, Verification};
 
 pub(super) struct Client<'a> {
     pub engine: &'a Engine,
     pub scenario: &'a Scenario,
+    pub layout: &'a Layout,
     pub model: &'a RefCell<Model>,
     pub machine: &'a Machine,
     pub random: Rng,
@@ -102,6 +103,30 @@ impl Client<'_> {
             Action::Compact => drop(self.excused(engine.compact().await)),
             Action::Verify => drop(self.damaged(engine.verify(|_| ()).await)),
             Action::Repair => self.repair().await,
+            Action::Insert => {
+                let value = self.new_value(id);
+                let needs_admission = value.level.uses_disk() && !value.is_protected;
+                let put = engine.put(
+                    name,
+                    value.bytes(),
+                    PutOptions { needs_admission, ..value.options() },
+                );
+                self.write(id, Some(value), Seen::Anything, put.map(|it| it.map(|()| true))).await;
+            }
+            Action::Resize => self.resize().await,
+        }
+    }
+
+    async fn resize(&mut self) {
+        let memory = pick(&mut self.random, &[MIN_MEMORY_BYTES, 300 << 10, u64::MAX])
+            .min(self.scenario.memory);
+        let quota = pick(&mut self.random, &[1, 1, 2, 12]) * self.scenario.least_quota(self.layout);
+        let resized = zip(self.engine.set_memory(memory), self.engine.set_quota(quota)).await;
+        if self.excused(resized.0).and(self.excused(resized.1)).is_some()
+            && self.scenario.clients == 1
+            && let Some(stats) = self.excused(self.engine.stats().await)
+        {
+            assert_eq!((stats.memory_budget, stats.disk_quota), (memory, Some(quota)));
         }
     }
 
@@ -136,6 +161,8 @@ impl Client<'_> {
             let _ = report_start.send(());
             finished.await.map(|()| value.bytes())
         };
+        let may_remove = || self.model.borrow_mut().begin(id, Seen::Present, Some(None));
+        let removal = self.may_meet_damage().then(may_remove);
         let load = self.engine.get_or_compute(name, value.options(), loader);
         let interference = self.random.u8(..4);
         let meanwhile = async {
@@ -157,25 +184,21 @@ impl Client<'_> {
         };
         let (block, ticket) = zip(load, meanwhile).await;
         let mut model = self.model.borrow_mut();
-        if let Some(ticket) = ticket {
-            model.end(ticket);
-        }
-        match block {
-            // A loader's value is returned even if it has expired at once.
-            Ok(block) => {
-                assert!(model.values().any(|(of, it)| of == id && block == it.bytes()[..]))
-            }
-            Err(error) if error.is_damage() => model.excuse_read(id, &error),
-            Err(error) => model.excuse(&error),
-        }
+        ticket.into_iter().chain(removal).for_each(|ticket| _ = model.end(ticket));
+        // A loader's value is returned even if it has expired at once.
+        let block = block.expect("no failure of the store fails a load");
+        assert!(model.values().any(|(of, it)| of == id && block == it.bytes()[..]));
+    }
+
+    fn may_meet_damage(&self) -> bool {
+        self.scenario.flips > 0 || !self.scenario.faults.is_empty()
     }
 
     /// A repair may remove the blocks that it finds corrupt, and no others.
     async fn repair(&self) {
         let ids = 0..self.scenario.ids.len();
-        let may_remove = self.scenario.flips > 0 || !self.scenario.faults.is_empty();
         let begin = |id| (id, self.model.borrow_mut().begin(id, Seen::Present, Some(None)));
-        let tickets: Vec<_> = ids.filter(|_| may_remove).map(begin).collect();
+        let tickets: Vec<_> = ids.filter(|_| self.may_meet_damage()).map(begin).collect();
         let damaged = match self.engine.repair(|_| ()).await {
             // A misdirected write can leave a segment that cannot be moved.
             Err(error)

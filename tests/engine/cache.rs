@@ -76,8 +76,14 @@ fn blocks_that_are_read_survive_a_scan_even_if_memory_takes_every_hit() {
         assert!(total(&engine, |shard| shard.disk_evictions) as usize > 20 * step);
         assert_eq!(total(&engine, |shard| shard.disk_hits) == 0, level == MemoryAndDisk);
 
-        // Once nobody reads them, they go from memory too.
-        put_blocks(&engine, 1 << 20..(1 << 20) + 3 * QUOTA / size, size, DiskOnly);
+        // They go, from memory too, only once other blocks are read in their place.
+        let later = 1 << 20..(1 << 20) + 3 * QUOTA / size;
+        put_blocks(&engine, later.clone(), size, DiskOnly);
+        assert_eq!(cached(&engine).iter().filter(|&&number| number < hot).count(), hot);
+        for number in later.map(|number| 2 * number + (1 << 30)) {
+            put_blocks(&engine, number..number + 1, size, DiskOnly);
+            assert_blocks(&engine, [number], size);
+        }
         assert!(cached(&engine).iter().all(|&number| number >= hot));
         assert_eq!(total(&engine, |shard| shard.memory_blocks), 0);
     }

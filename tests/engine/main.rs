@@ -14,6 +14,7 @@ mod memory;
 #[cfg(feature = "metrics")]
 mod metrics;
 mod model;
+mod policy;
 mod quota;
 mod races;
 mod repair;
@@ -22,3 +23,4 @@ mod stats;
 mod stop;
 #[path = "../support/mod.rs"]
 mod support;
+mod typed_cache;

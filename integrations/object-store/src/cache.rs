@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use blockyard::{Engine, StorageLevel};
+use blockyard::{Engine, PutOptions, StorageLevel};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use object_store::path::Path;
-use object_store::{Error, Extensions, GetOptions, GetResult, ObjectMeta, ObjectStore, Result};
+use object_store::{Error, GetOptions, GetResult, ObjectMeta, ObjectStore, Result};
 
 use crate::errors::{changed, generic, is_change, unshare};
-use crate::flights::Flights;
+use crate::exchange::Exchange;
 use crate::head::Head;
 use crate::settings::Settings;
 use crate::stamps::{Stamp, Stamps};
@@ -32,7 +32,7 @@ pub struct CacheStats {
     pub loads: u64,
     /// Reads that went to the origin as they were, and cached nothing.
     pub bypasses: u64,
-    /// Operations that the engine failed. No caller saw these errors.
+    /// Operations that the engine failed, and parts that it did not keep. No caller saw an error.
     pub failures: u64,
 }
 
@@ -41,13 +41,8 @@ pub struct Cache {
     pub stamps: Stamps,
     engine: Engine,
     pub settings: Settings,
-    /// Each gives the moment before it asked, and `None` if the head could not be stored.
-    checks: Flights<(Stamp, Shared<Option<Arc<Head>>>)>,
-    loads: Flights<Shared<Bytes>>,
     counts: Counts,
 }
-
-type Shared<T> = Result<T, Arc<Error>>;
 
 #[derive(Default)]
 struct Counts {
@@ -59,8 +54,7 @@ struct Counts {
 
 impl Cache {
     pub fn new(origin: Arc<dyn ObjectStore>, engine: Engine, settings: Settings) -> Self {
-        let (stamps, checks, loads) = (Stamps::new(), Flights::new(), Flights::new());
-        Self { origin, stamps, engine, settings, checks, loads, counts: Counts::default() }
+        Self { origin, stamps: Stamps::new(), engine, settings, counts: Counts::default() }
     }
 
     pub fn stats(&self) -> CacheStats {
@@ -82,24 +76,32 @@ impl Cache {
         self: &Arc<Self>,
         path: &Path,
         max_age: Duration,
-        extensions: &Extensions,
-    ) -> Result<Option<Arc<Head>>> {
+        exchange: &Arc<Exchange>,
+    ) -> Option<Arc<Head>> {
         let began = self.stamps.now(path);
         let head = match self.stored_head(path).await {
-            Some(head) if head.checked.holds_at(began, max_age) => Some(Arc::new(head)),
+            Some(head) if head.checked.holds_at(began, max_age) => head,
             _ => loop {
+                let (cache, own_path, exchange) = (self.clone(), path.clone(), exchange.clone());
                 let now = self.stamps.now(path);
-                // With this key, no check from before a write is joined after it.
-                let key = format!("{} {path}", now.writes);
-                let check = self.clone().check(path.clone(), now, max_age, extensions.clone());
-                let (asked, head) = self.checks.join(&key, check).await;
+                let check = async move || {
+                    let record = cache.check(&own_path, now, max_age, &exchange).await;
+                    record.ok_or("it cannot be cached now")
+                };
+                // The check stores the head under another id, so this load is only shared.
+                let (id, unstored) = (
+                    Head::check_id(&self.settings, path, now),
+                    PutOptions::default().ttl(Duration::ZERO),
+                );
+                let record = self.engine.get_or_compute(id, unstored, check).await.ok()?;
+                let head = Head::decode(path, &record.into_bytes())?;
                 // A check that was already under way may be too old.
-                if asked.is_recent_at(began, max_age) {
-                    break head.map_err(unshare)?;
+                if head.checked.is_recent_at(began, max_age) {
+                    break head;
                 }
             },
         };
-        Ok(head.filter(|head| head.is_cacheable()))
+        head.is_cacheable().then(|| Arc::new(head))
     }
 
     /// Takes note of a version that the origin has shown, before the caller sees it.
@@ -122,16 +124,33 @@ impl Cache {
         head: Arc<Head>,
         index: u64,
         range: Range<u64>,
-        extensions: Extensions,
+        exchange: Arc<Exchange>,
     ) -> Result<Bytes> {
-        let (id, part) = (head.part_id(index), head.part_range(index));
+        let (id, part, path) = (head.part_id(index), head.part_range(index), &head.meta.location);
         let within = range.start.saturating_sub(part.start)..range.end.min(part.end) - part.start;
-        if let Some(Some(block)) = self.tolerate(self.engine.get_range(&id, within.clone()).await) {
+        // Asking first leaves it to the load to count the miss.
+        if self.tolerate(self.engine.contains(&id).await) == Some(true)
+            && let Some(Some(block)) =
+                self.tolerate(self.engine.get_range(&id, within.clone()).await)
+        {
             self.counts.hits.fetch_add(1, Relaxed);
             return Ok(block.into_bytes());
         }
-        let load = self.clone().load(head, index, extensions);
-        let whole = self.loads.join(&id, load).await.map_err(unshare)?;
+        let (cache, version) = (self.clone(), head.clone());
+        let load = async move || cache.fetch(&version, part, &exchange).await;
+        let whole = self.engine.get_or_compute(&id, LEVEL, load).await.map_err(unshare);
+        if whole.as_ref().is_err_and(is_change) {
+            self.stamps.doubt(path);
+        }
+        let whole = whole?.into_bytes();
+        // A write may have dropped this version's other parts meanwhile.
+        if self.stamps.now(path).writes != head.checked.writes
+            && self.stored_head(path).await.is_none_or(|now| now.parts != head.parts)
+        {
+            self.tolerate(self.engine.remove(&id).await);
+        } else if matches!(self.engine.contains(&id).await, Ok(false)) {
+            self.count_failure(&"it did not keep a part");
+        }
         let piece = whole.slice(within.start as usize..within.end as usize);
         // A caller that keeps a footer should not keep the whole part alive.
         Ok(if piece.len() < whole.len() / 2 { Bytes::copy_from_slice(&piece) } else { piece })
@@ -150,94 +169,68 @@ impl Cache {
         Head::decode(path, &block.into_bytes())
     }
 
+    /// Asks the origin for an object's head, and gives its record if that could be stored.
     async fn check(
-        self: Arc<Self>,
-        path: Path,
+        &self,
+        path: &Path,
         asked: Stamp,
         max_age: Duration,
-        extensions: Extensions,
-    ) -> (Stamp, Shared<Option<Arc<Head>>>) {
-        let old = match self.stored_head(&path).await {
+        exchange: &Exchange,
+    ) -> Option<Bytes> {
+        let old = match self.stored_head(path).await {
             // Another check has ended since the caller looked.
-            Some(old) if old.checked.holds_at(asked, max_age) => {
-                return (old.checked, Ok(Some(Arc::new(old))));
-            }
+            Some(old) if old.checked.holds_at(asked, max_age) => return old.encode(),
             old => old,
         };
-        let options = GetOptions::new().with_head(true).with_extensions(extensions);
-        let head = match self.origin.get_opts(&path, options).await {
+        let head = match exchange.get(&self.origin, path, GetOptions::new().with_head(true)).await {
             Ok(found) => {
                 let meta = ObjectMeta { location: path.clone(), ..found.meta };
                 Head::new(&self.settings, meta, found.attributes, asked)
             }
             Err(error) => {
                 if old.is_some() && matches!(error, Error::NotFound { .. }) {
-                    self.stamps.doubt(&path);
-                    self.forget(&path).await;
+                    self.stamps.doubt(path);
+                    self.forget(path).await;
                 }
-                return (asked, Err(error.into()));
+                *exchange.head_failure.lock() = Some(error);
+                return None;
             }
         };
         // A check from before the last doubt may have reached the origin after this one.
-        let is_disputed = self.stored_head(&path).await.is_some_and(|rival| {
+        let is_disputed = self.stored_head(path).await.is_some_and(|rival| {
             rival.parts != head.parts && old.as_ref().is_none_or(|old| old.checked != rival.checked)
         });
         if is_disputed {
-            self.stamps.doubt(&path);
+            self.stamps.doubt(path);
         }
-        let id = Head::id(&self.settings, &path);
+        let id = Head::id(&self.settings, path);
         let stored = match head.encode() {
-            Some(record) => self.tolerate(self.engine.put(id, record, LEVEL).await),
+            Some(record) => {
+                self.tolerate(self.engine.put(id, record.clone(), LEVEL).await).map(|()| record)
+            }
             None => None,
         };
         if let Some(old) = old.filter(|old| old.parts != head.parts) {
             if stored.is_none() {
-                self.stamps.doubt(&path);
+                self.stamps.doubt(path);
             }
             self.remove_parts(&old).await;
         }
-        (asked, Ok(stored.map(|()| Arc::new(head))))
+        stored
     }
 
-    async fn load(
-        self: Arc<Self>,
-        head: Arc<Head>,
-        index: u64,
-        extensions: Extensions,
-    ) -> Shared<Bytes> {
-        let (id, path) = (head.part_id(index), &head.meta.location);
-        // Another load may have ended since the caller looked.
-        if let Ok(Some(block)) = self.engine.get(&id).await {
-            return Ok(block.into_bytes());
-        }
-        let bytes = self.fetch(&head, head.part_range(index), extensions).await;
-        if bytes.as_ref().is_err_and(is_change) {
-            self.stamps.doubt(path);
-        }
-        let bytes = bytes?;
-        self.counts.loads.fetch_add(1, Relaxed);
-        self.tolerate(self.engine.put(&id, bytes.clone(), LEVEL).await);
-        // A write may have dropped this version's other parts meanwhile.
-        if self.stamps.now(path).writes != head.checked.writes
-            && self.stored_head(path).await.is_none_or(|now| now.parts != head.parts)
-        {
-            self.tolerate(self.engine.remove(&id).await);
-        }
-        Ok(bytes)
-    }
-
-    async fn fetch(&self, head: &Head, range: Range<u64>, extensions: Extensions) -> Result<Bytes> {
+    async fn fetch(&self, head: &Head, range: Range<u64>, exchange: &Exchange) -> Result<Bytes> {
         let path = &head.meta.location;
+        // Some servers answer a range that is the whole object with 200, which clients refuse.
         let options = GetOptions::new()
-            .with_range(Some(range.clone()))
-            .with_if_match(head.meta.e_tag.clone())
-            .with_extensions(extensions);
-        let found = self.origin.get_opts(path, options).await?;
+            .with_range(Some(range.clone()).filter(|range| *range != (0..head.meta.size)))
+            .with_if_match(head.meta.e_tag.clone());
+        let found = exchange.get(&self.origin, path, options).await?;
         // Some servers ignore If-Match.
         if !versions::is_same(&found.meta, &head.meta) {
             return Err(changed(path));
         }
-        body(found, range).await
+        body(found, range).await.inspect(|_| _ = self.counts.loads.fetch_add(1, Relaxed))
     }
 
     async fn remove_parts(&self, head: &Head) {
@@ -250,14 +243,15 @@ impl Cache {
 
     /// The engine's failures are counted and logged, and never reach a caller.
     fn tolerate<T>(&self, outcome: blockyard::Result<T>) -> Option<T> {
-        let note = |error: &blockyard::Error| {
-            let failures = self.counts.failures.fetch_add(1, Relaxed) + 1;
-            // A dead disk fails every read, and must not flood the log.
-            if failures.is_power_of_two() {
-                tracing::warn!(cache = ?self.settings.name, failures, %error, "the cache failed");
-            }
-        };
-        outcome.inspect_err(note).ok()
+        outcome.inspect_err(|error| self.count_failure(error)).ok()
+    }
+
+    fn count_failure(&self, error: &dyn fmt::Display) {
+        let failures = self.counts.failures.fetch_add(1, Relaxed) + 1;
+        // A dead disk fails every read, and must not flood the log.
+        if failures.is_power_of_two() {
+            tracing::warn!(cache = ?self.settings.name, failures, %error, "the cache failed");
+        }
     }
 }
 

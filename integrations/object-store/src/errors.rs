@@ -1,7 +1,5 @@
 //! The cache's own errors, and what it makes of the origin's.
 
-use std::sync::Arc;
-
 use blockyard::BoxError;
 use object_store::Error;
 use object_store::path::Path;
@@ -20,21 +18,21 @@ pub fn is_change(error: &Error) -> bool {
     matches!(error, Error::Precondition { .. } | Error::NotFound { .. })
 }
 
-/// One caller's copy of a flight's error, in the variant that callers act on.
-pub fn unshare(error: Arc<Error>) -> Error {
-    Arc::try_unwrap(error).unwrap_or_else(|error| {
-        let source = Box::new(error.clone());
-        match &*error {
-            Error::NotFound { path, .. } => Error::NotFound { path: path.clone(), source },
-            Error::Precondition { path, .. } => Error::Precondition { path: path.clone(), source },
-            Error::PermissionDenied { path, .. } => {
-                Error::PermissionDenied { path: path.clone(), source }
-            }
-            Error::Unauthenticated { path, .. } => {
-                Error::Unauthenticated { path: path.clone(), source }
-            }
-            Error::NotSupported { .. } => Error::NotSupported { source },
-            _ => generic(source),
+/// One caller's copy of a shared load's error, in the variant that callers act on.
+pub fn unshare(error: blockyard::Error) -> Error {
+    let source = Box::new(error.clone());
+    match error.cause().and_then(|cause| cause.downcast_ref()) {
+        Some(Error::NotFound { path, .. }) => Error::NotFound { path: path.clone(), source },
+        Some(Error::Precondition { path, .. }) => {
+            Error::Precondition { path: path.clone(), source }
         }
-    })
+        Some(Error::PermissionDenied { path, .. }) => {
+            Error::PermissionDenied { path: path.clone(), source }
+        }
+        Some(Error::Unauthenticated { path, .. }) => {
+            Error::Unauthenticated { path: path.clone(), source }
+        }
+        Some(Error::NotSupported { .. }) => Error::NotSupported { source },
+        _ => generic(source),
+    }
 }

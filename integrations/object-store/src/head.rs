@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use bytes::Bytes;
 use chrono::DateTime;
 use object_store::path::Path;
 use object_store::{Attribute, Attributes, ObjectMeta};
@@ -62,6 +63,11 @@ impl Head {
         id_from(settings, &format!("{FORMAT} head {path}"))
     }
 
+    /// The id under which callers share a request for the head. None from before a write is joined after it.
+    pub fn check_id(settings: &Settings, path: &Path, now: Stamp) -> String {
+        id_from(settings, &format!("check {} {path}", now.generation()))
+    }
+
     pub fn new(
         settings: &Settings,
         meta: ObjectMeta,
@@ -99,7 +105,7 @@ impl Head {
         range.start / self.parts.size..range.end.div_ceil(self.parts.size)
     }
 
-    pub fn encode(&self) -> Option<Vec<u8>> {
+    pub fn encode(&self) -> Option<Bytes> {
         let key = |attribute: &Attribute| match attribute {
             Attribute::Metadata(name) => Some(Key::Metadata(name.to_string())),
             other => STANDARD_ATTRIBUTES.iter().position(|it| it == other).map(Key::Standard),
@@ -116,7 +122,7 @@ impl Head {
             checked: self.checked,
             parts: self.parts.clone(),
         };
-        postcard::to_stdvec(&record).ok()
+        postcard::to_stdvec(&record).ok().map(Bytes::from)
     }
 
     pub fn decode(path: &Path, bytes: &[u8]) -> Option<Self> {

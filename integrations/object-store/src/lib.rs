@@ -3,7 +3,7 @@
 mod builder;
 mod cache;
 mod errors;
-mod flights;
+mod exchange;
 mod head;
 mod reads;
 mod settings;

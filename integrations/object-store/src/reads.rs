@@ -1,4 +1,7 @@
 //! Reads, put together from the parts of one version or else left to the origin.
+//!
+//! An origin may refuse the requests that the cache makes, and still serve the caller's own. So after any
+//! failure, the caller's request goes to the origin as it is.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
@@ -9,12 +12,13 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{
-    Error, Extensions, GetOptions, GetRange, GetResult, GetResultPayload,
-    OBJECT_STORE_COALESCE_DEFAULT, Result, coalesce_ranges, collect_bytes,
+    Error, GetOptions, GetRange, GetResult, GetResultPayload, OBJECT_STORE_COALESCE_DEFAULT,
+    Result, coalesce_ranges, collect_bytes,
 };
 
 use crate::cache::{Cache, body};
-use crate::errors::{changed, generic, is_change};
+use crate::errors::{changed, generic};
+use crate::exchange::Exchange;
 use crate::head::Head;
 use crate::versions::{is_same, meets_conditions, points_elsewhere};
 
@@ -27,17 +31,19 @@ const ATTEMPTS: usize = 3;
 
 impl Cache {
     pub async fn get(self: &Arc<Self>, path: &Path, options: GetOptions) -> Result<GetResult> {
+        let exchange = Exchange::new(options.extensions.clone());
         let head = match options.version {
-            None => self.head_for(path, &options).await?,
+            None => self.head_for(path, &options, &exchange).await,
             Some(_) => None,
         };
+        if let Some(error) = exchange.head_failure.lock().take().filter(|_| options.head) {
+            return Err(error);
+        }
         if let Some(head) = &head
             && let Some(range) = accepted_range(head, &options)
+            && let Ok(answer) = self.answer(head, range, options.head, &exchange).await
         {
-            match self.answer(head, range, &options).await {
-                Err(error) if is_change(&error) => {}
-                answer => return answer,
-            }
+            return Ok(answer);
         }
         // Refusals are the origin's too, since the head may be out of date.
         let is_poll = head.is_some_and(|head| {
@@ -59,10 +65,10 @@ impl Cache {
         path: &Path,
         ranges: &[Range<u64>],
     ) -> Result<Vec<Bytes>> {
-        let extensions = Extensions::default();
+        let exchange = Arc::default();
         let end = ranges.iter().map(|range| range.end).max();
         let span = GetOptions::new().with_range(end.map(|end| 0..end));
-        if let Some(head) = self.head_for(path, &span).await?
+        if let Some(head) = self.head_for(path, &span, &exchange).await
             && let Ok(ranges) = ranges
                 .iter()
                 .map(|range| GetRange::from(range.clone()).as_range(head.meta.size))
@@ -70,11 +76,12 @@ impl Cache {
         {
             let read = |range: Range<u64>| {
                 let length = range.end - range.start;
-                collect_bytes(self.pieces(&head, range, &extensions), Some(length))
+                collect_bytes(self.pieces(&head, range, &exchange), Some(length))
             };
-            match stream::iter(ranges).map(read).buffered(RANGES_AT_ONCE).try_collect().await {
-                Err(error) if is_change(&error) => {}
-                answer => return answer,
+            if let Ok(answer) =
+                stream::iter(ranges).map(read).buffered(RANGES_AT_ONCE).try_collect().await
+            {
+                return Ok(answer);
             }
         }
         self.count_bypass();
@@ -92,7 +99,8 @@ impl Cache {
         self: &Arc<Self>,
         path: &Path,
         options: &GetOptions,
-    ) -> Result<Option<Arc<Head>>> {
+        exchange: &Arc<Exchange>,
+    ) -> Option<Arc<Head>> {
         // A reader starts with a size or a footer. Were that stale, the first part that the cache
         // lacks would move the reader to another version halfway.
         let is_start = options.head || matches!(options.range, Some(GetRange::Suffix(_)));
@@ -101,14 +109,14 @@ impl Cache {
             age => age,
         };
         let began = self.stamps.now(path);
-        match self.head(path, max_age, &options.extensions).await? {
+        match self.head(path, max_age, exchange).await {
             Some(head)
                 if points_elsewhere(options, &head.meta)
                     && !head.checked.is_recent_at(began, Duration::ZERO) =>
             {
-                self.head(path, Duration::ZERO, &options.extensions).await
+                self.head(path, Duration::ZERO, exchange).await
             }
-            head => Ok(head),
+            head => head,
         }
     }
 
@@ -136,21 +144,22 @@ impl Cache {
         self: &Arc<Self>,
         head: &Arc<Head>,
         range: Range<u64>,
-        options: &GetOptions,
+        is_head: bool,
+        exchange: &Arc<Exchange>,
     ) -> Result<GetResult> {
-        let wanted = if options.head { 0..0 } else { range.clone() };
+        let wanted = if is_head { 0..0 } else { range.clone() };
         // Until it has answered, a read can still start again on a newer version.
         let first_end = (wanted.start / head.parts.size + PARTS_AT_ONCE as u64) * head.parts.size;
         let split = wanted.end.min(first_end);
-        let first = self.pieces(head, wanted.start..split, &options.extensions);
+        let first = self.pieces(head, wanted.start..split, exchange);
         let first: Vec<_> = first.try_collect().await?;
-        let rest = self.pieces(head, split..wanted.end, &options.extensions);
+        let rest = self.pieces(head, split..wanted.end, exchange);
         Ok(GetResult {
             payload: GetResultPayload::Stream(stream::iter(first).map(Ok).chain(rest).boxed()),
             meta: head.meta.clone(),
             range,
             attributes: head.attributes.clone(),
-            extensions: Extensions::default(),
+            extensions: exchange.take_response(),
         })
     }
 
@@ -159,16 +168,15 @@ impl Cache {
         self: &Arc<Self>,
         head: &Arc<Head>,
         range: Range<u64>,
-        extensions: &Extensions,
+        exchange: &Arc<Exchange>,
     ) -> BoxStream<'static, Result<Bytes>> {
         if range.is_empty() {
             return stream::empty().boxed();
         }
-        let (cache, head, extensions) = (self.clone(), head.clone(), extensions.clone());
+        let (cache, head, exchange) = (self.clone(), head.clone(), exchange.clone());
         let parts = stream::iter(head.parts_of(&range));
-        let read = move |index| {
-            cache.clone().piece(head.clone(), index, range.clone(), extensions.clone())
-        };
+        let read =
+            move |index| cache.clone().piece(head.clone(), index, range.clone(), exchange.clone());
         let pieces = parts.map(read).buffered(PARTS_AT_ONCE);
         stream::try_unfold(pieces, |mut pieces| async {
             Ok(pieces.try_next().await?.map(|piece| (piece, pieces)))

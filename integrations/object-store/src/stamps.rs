@@ -60,6 +60,11 @@ impl Stamps {
 }
 
 impl Stamp {
+    /// It differs between runs, and after each write.
+    pub fn generation(self) -> u128 {
+        self.run ^ u128::from(self.writes)
+    }
+
     /// Whether what the origin said after this moment serves a read that began at `read`.
     pub fn holds_at(self, read: Self, max_age: Duration) -> bool {
         (self.run, self.writes) == (read.run, read.writes) && self.is_recent_at(read, max_age)

@@ -11,8 +11,10 @@ pub(super) mod grant;
 pub(super) mod journal;
 pub(super) mod writer;
 
-use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -42,7 +44,7 @@ pub(crate) struct Log {
     /// There is something to sync at the next interval.
     pub(super) changed: Notify,
     /// Some put or removal was appended, and then failed.
-    has_failed_change: Cell<bool>,
+    pub(super) has_failed_change: Arc<AtomicBool>,
 }
 
 impl Log {
@@ -106,7 +108,7 @@ impl Log {
         // Boxed, since every put's future would otherwise have its size.
         let outcome = Box::pin(self.changes[dir].commit()).await;
         outcome.inspect_err(|_| {
-            self.has_failed_change.set(true);
+            self.has_failed_change.store(true, Release);
             self.changes.iter().for_each(|log_writer| log_writer.grant.revoke());
         })
     }
@@ -117,8 +119,8 @@ impl Log {
     }
 
     /// A put that failed is in no index, and may be on disk all the same.
-    pub(super) fn may_have_failed_puts(&self) -> bool {
-        self.has_failed_change.get() || self.ctx.has_failed_dir()
+    pub fn may_have_failed_puts(&self) -> bool {
+        self.has_failed_change.load(Acquire) || self.ctx.has_failed_dir()
     }
 
     /// Returns a log writer that has capacity for a record that reclaiming writes. The caller must

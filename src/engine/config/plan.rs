@@ -14,6 +14,8 @@ use crate::{Error, Result};
 /// By default there are only as many shards as can each have this much of the process's limits.
 const DESCRIPTORS_PER_SHARD: u64 = 32;
 const ADDRESS_BYTES_PER_SHARD: u64 = 256 << 20;
+/// Each log writer's open segments take room from a cache's blocks, so it gets this much of the quota.
+const CACHE_BYTES_PER_LOG_WRITER: u64 = 16 << 20;
 /// Callers' threads get this many rings for each CPU, but at most one for this many descriptors.
 const RINGS_PER_CPU: usize = 4;
 const DESCRIPTORS_PER_RING: u64 = 16;
@@ -170,8 +172,9 @@ impl Plan {
 }
 
 fn assign_cpus(config: &Config, dirs: usize, host: &Host) -> Result<Vec<Option<usize>>> {
-    let log_writers =
-        config.disk_quota.map_or(u64::MAX, |quota| quota / MIN_QUOTA_BYTES_PER_LOG_WRITER);
+    let each =
+        if config.cache { CACHE_BYTES_PER_LOG_WRITER } else { MIN_QUOTA_BYTES_PER_LOG_WRITER };
+    let log_writers = config.disk_quota.map_or(u64::MAX, |quota| quota / each);
     let affordable = (log_writers / dirs as u64)
         .min(host.descriptors / DESCRIPTORS_PER_SHARD)
         .min(host.address_space / ADDRESS_BYTES_PER_SHARD)

@@ -73,7 +73,8 @@ impl DirectPut<'_> {
         self.shared
             .hits
             .accept(Accepted::Entry(entry.clone()), |held, is_contested| {
-                let may_accept = self.may_accept(held, is_contested, needs_tombstone);
+                let may_accept = self.may_accept(held, is_contested, needs_tombstone)
+                    && !(label.needs_admission && self.view.claims.may_have_failed_puts());
                 may_accept.then(|| admitted.queue(Request::Adopt(entry))).is_some()
             })
             .then_some(())

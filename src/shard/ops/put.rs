@@ -59,6 +59,14 @@ impl WriteOps<'_> {
             }
             return Ok(true);
         }
+        if label.needs_admission
+            && matches!(put.when_present, WhenPresent::Replace)
+            && disk.log.may_have_failed_puts()
+            && disk.index.version_of(label.id).is_none()
+        {
+            // This value may never reach the disk, where it would hide one whose write seemed to fail.
+            disk.index.apply(Box::pin(disk.writer.stage_removal(label.id)).await?);
+        }
         if self.shard.settings.starts_in_memory(label.level) || label.waits_in_memory() {
             let demand = Demand::for_block(label, data.len());
             if let Some(mut reservation) =

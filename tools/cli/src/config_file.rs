@@ -15,8 +15,15 @@ use crate::size;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// These are about a store that is kept, and would make a temporary one outlive its command.
-const KEPT_STORE_KEYS: [&str; 6] =
-    ["persistent", "cache", "create_if_missing", "lock_timeout", "retire_dirs", "read_only"];
+const KEPT_STORE_KEYS: [&str; 7] = [
+    "persistent",
+    "cache",
+    "write_budget",
+    "create_if_missing",
+    "lock_timeout",
+    "retire_dirs",
+    "read_only",
+];
 
 /// A file's settings. Its directories are apart, because `--dir` replaces them.
 #[derive(Clone)]

@@ -7,6 +7,7 @@ mod report;
 mod results;
 mod rounds;
 mod stores;
+mod traces;
 mod trial;
 mod workloads;
 
@@ -56,6 +57,9 @@ struct Args {
     /// Measure nothing, and report every round of these earlier runs
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["rows", "contenders", "rounds", "size", "seconds", "dir"])]
     load: Vec<PathBuf>,
+    /// Replay these traces in place of the rows, as `blockyard bench --trace` does, on foyer and moka too
+    #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["rows", "contenders", "rounds", "size", "seconds", "docs", "load"])]
+    trace: Vec<PathBuf>,
     /// Run one trial in this process
     #[arg(long, hide = true)]
     trial: Option<String>,
@@ -66,6 +70,12 @@ fn main() -> Result<()> {
     if let Some(trial) = &args.trial {
         println!("{}", serde_json::to_string(&trial::run(&serde_json::from_str(trial)?)?)?);
         return Ok(());
+    }
+    if !args.trace.is_empty() {
+        let target = Path::new(HERE).join("target");
+        fs::create_dir_all(&target)?;
+        host::confine()?;
+        return traces::compare(&args.trace, &args.dir.unwrap_or(target));
     }
     let results = match &args.load[..] {
         [] => measure(&args)?,

@@ -12,7 +12,7 @@ use object_store::{
     Attribute, Attributes, Error, GetOptions, GetRange, ObjectStore, ObjectStoreExt,
 };
 
-use crate::origin::Quirk;
+use crate::origin::{Answered, Quirk};
 use crate::rig::*;
 
 #[tokio::test]
@@ -126,7 +126,7 @@ async fn the_origins_errors_reach_every_caller_and_are_not_cached() {
         assert!(matches!(outcome, Err(Error::PermissionDenied { .. })), "{outcome:?}");
     }
     rig.origin.set_quirk(Quirk::CutsBodiesShort);
-    assert!(read(&store, &path).await.unwrap_err().to_string().contains("got 0 bytes"));
+    assert_eq!(read(&store, &path).await.unwrap(), "", "as from the origin itself");
     rig.origin.set_quirk(None);
     assert_eq!(read(&store, &path).await.unwrap(), data);
 }
@@ -168,4 +168,50 @@ async fn bad_settings_are_refused() {
     ] {
         assert!(builder.build().unwrap_err().to_string().contains(phrase), "{phrase}");
     }
+}
+
+#[tokio::test]
+async fn what_the_origin_serves_is_served_whichever_of_our_requests_it_refuses() {
+    for quirk in [Quirk::RefusesRanges, Quirk::RefusesIfMatch, Quirk::HasNoHead] {
+        let rig = Rig::new().await;
+        let store = rig.store();
+        rig.origin.set_quirk(quirk);
+        for size in [0, 12, PART, 9 * PART + 1].repeat(2) {
+            let path = Path::from(size.to_string());
+            let data = rig.plant(&path, size, size).await;
+            assert!(read(&store, &path).await.unwrap() == data, "{quirk:?}");
+            let ranges = [0..1, 3..5];
+            let direct = rig.origin.get_ranges(&path, &ranges).await.ok();
+            assert!(direct.is_none() || store.get_ranges(&path, &ranges).await.ok() == direct);
+            assert_eq!(store.head(&path).await.is_ok(), quirk != Quirk::HasNoHead);
+        }
+        assert_eq!(
+            store.stats().loads > 0,
+            quirk == Quirk::RefusesRanges,
+            "one part needs no range"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_result_has_the_extensions_of_the_answers_that_it_was_made_from() {
+    let (rig, path) = (Rig::new().await, Path::from("object"));
+    let store = rig.store();
+    rig.plant(&path, 1, 2 * PART).await;
+    let answered = async |is_head| {
+        let mut options = GetOptions::new().with_head(is_head);
+        options.extensions.insert(7_u8);
+        store.get_opts(&path, options).await.unwrap().extensions.get::<Answered>().copied()
+    };
+    for is_head in [true, false] {
+        assert_eq!(answered(is_head).await, Some(Answered { request: Some(7), is_head }));
+    }
+    assert_eq!(answered(false).await, None, "a hit has no answer");
+}
+
+#[tokio::test]
+async fn a_head_of_an_absent_object_costs_one_request() {
+    let rig = Rig::new().await;
+    assert!(matches!(rig.store().head(&"absent".into()).await, Err(Error::NotFound { .. })));
+    assert_eq!((rig.origin.heads(), rig.origin.gets()), (1, 0));
 }

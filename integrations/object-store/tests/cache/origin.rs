@@ -41,10 +41,22 @@ pub enum Quirk {
     ListsOnlySizes,
     CutsBodiesShort,
     DeniesGets,
+    /// As object_store's HTTP client does with a server that answers 200.
+    RefusesRanges,
+    RefusesIfMatch,
+    /// It says that the object is not there.
+    HasNoHead,
     /// Puts and deletes take effect, and are never answered.
     HangsAfterWrites,
     /// Puts and deletes take effect, and are answered with an error.
     FailsAfterWrites,
+}
+
+/// The extension of each answer. `request` is the request's own.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Answered {
+    pub request: Option<u8>,
+    pub is_head: bool,
 }
 
 impl Origin {
@@ -99,6 +111,16 @@ impl ObjectStore for Origin {
         self.arrivals.fetch_add(1, SeqCst);
         drop(self.entrance.read().await);
         let (is_head, quirk) = (options.head, self.quirk());
+        let is_refused = match quirk {
+            Some(Quirk::RefusesRanges) => options.range.is_some(),
+            Some(Quirk::RefusesIfMatch) => options.if_match.is_some(),
+            Some(Quirk::HasNoHead) if is_head => return self.objects.get(&"absent".into()).await,
+            _ => false,
+        };
+        if is_refused {
+            return Err(Error::Generic { store: "Origin", source: "refused".into() });
+        }
+        let request = options.extensions.get::<u8>().copied();
         options
             .if_match
             .take_if(|_| matches!(quirk, Some(Quirk::IgnoresIfMatch | Quirk::ReusesETags)));
@@ -112,6 +134,7 @@ impl ObjectStore for Origin {
         count.fetch_add(1, SeqCst);
         drop(gate.read().await);
         let mut found = found?;
+        found.extensions.insert(Answered { request, is_head });
         match quirk {
             Some(Quirk::HasNoETags) => found.meta.e_tag = None,
             Some(Quirk::HasWeakETags) => found.meta.e_tag = Some("W/\"same\"".into()),

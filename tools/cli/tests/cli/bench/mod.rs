@@ -5,6 +5,7 @@ mod as_fio;
 mod jobs;
 mod random_jobs;
 mod safety;
+mod trace;
 
 use serde_json::Value;
 
