@@ -213,6 +213,7 @@ impl MemoryStore {
     pub fn tidy(&mut self) {
         self.payloads.lock().collect();
         self.renumber_slots();
+        self.order.trim(self.residents.len());
         self.keep_spare(self.ledger.spare_share());
     }
 

@@ -41,4 +41,7 @@ pub(super) trait Order {
     fn next(&mut self, walk: &mut Walk, residents: &mut Slots<Resident>) -> Option<usize>;
 
     fn note_evicted(&mut self, _: &Resident, _blocks: usize) {}
+
+    /// Frees what it kept for more blocks than these.
+    fn trim(&mut self, _blocks: usize) {}
 }

@@ -7,6 +7,9 @@ use super::slots::Slots;
 use crate::arena::SortedPairs;
 use crate::policy::{Policy, Queue};
 
+/// One walk moves at most this many unread blocks to the main queue, so that it holds nobody up for long.
+const MAX_FILL_BLOCKS: u64 = 16 << 10;
+
 /// A block's `queued_at` is twice its tick, and one more in the main queue.
 #[derive(Default)]
 pub(super) struct Queues {
@@ -61,7 +64,9 @@ impl Order for Queues {
             let (slot, resident) = (place.1 as usize, &mut residents[place.1 as usize]);
             let (queued_at, size) = (resident.queued_at / 2, resident.entry.footprint());
             self.policy.note_front(queue, queued_at);
-            let is_spared = (queue == Queue::Probation && self.policy.fills_main(left, size))
+            let may_fill =
+                queue == Queue::Probation && self.policy.now() - walk.began < MAX_FILL_BLOCKS;
+            let is_spared = (may_fill && self.policy.fills_main(left, size))
                 || (queued_at <= walk.began && resident.entry.take_used());
             if !is_spared {
                 walk.last[queue as usize] = Some(place);
@@ -77,5 +82,9 @@ impl Order for Queues {
     fn note_evicted(&mut self, resident: &Resident, blocks: usize) {
         let (hash, queue) = (resident.entry.hash() as u32, queue_of(resident));
         self.policy.remember(hash, Some(queue), resident.queued_at / 2, blocks);
+    }
+
+    fn trim(&mut self, blocks: usize) {
+        self.policy.trim(blocks);
     }
 }

@@ -1,5 +1,7 @@
 //! A put to disk that has returned, and that its shard has yet to append.
 
+use std::sync::atomic::AtomicBool;
+
 use bytes::Bytes;
 
 use super::entry::Label;
@@ -13,6 +15,8 @@ pub(crate) struct PendingWrite {
     pub options: PutOptions,
     pub expires_at: Option<u64>,
     pub data: Bytes,
+    /// A cache's disk must learn of the reads that this has served.
+    pub was_read: AtomicBool,
 }
 
 impl PendingWrite {

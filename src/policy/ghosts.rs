@@ -87,10 +87,7 @@ impl Ghosts {
     pub fn insert(&mut self, ghost: Ghost, capacity: usize) {
         let wanted = capacity / WAYS + 1;
         if self.sets.len() > wanted + wanted / 8 {
-            self.sets.pop();
-            if self.sets.len() < self.sets.capacity() / 4 {
-                self.sets.shrink_to_fit();
-            }
+            self.truncate(self.sets.len() - 1);
         } else if self.sets.len() < wanted && self.inserted.is_multiple_of(GHOSTS_PER_NEW_SET) {
             self.split_a_set();
         }
@@ -98,6 +95,21 @@ impl Ghosts {
         let (set, way) = self.position(ghost).unwrap_or((self.set_of(ghost), WAYS - 1));
         self.sets[set][..=way].rotate_right(1);
         self.sets[set][0] = ghost;
+    }
+
+    /// Shrinks at once, if it is well above `capacity`.
+    pub fn trim(&mut self, capacity: usize) {
+        let wanted = capacity / WAYS + 1;
+        if self.sets.len() > wanted + wanted / 4 {
+            self.truncate(wanted);
+        }
+    }
+
+    fn truncate(&mut self, sets: usize) {
+        self.sets.truncate(sets);
+        if sets < self.sets.capacity() / 2 {
+            self.sets.shrink_to_fit();
+        }
     }
 
     fn split_a_set(&mut self) {

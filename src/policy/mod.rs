@@ -111,10 +111,12 @@ impl Policy {
         self.is_filling_main.get_or_insert_with(|| 2 * misses() >= blocks as u64);
     }
 
-    /// Whether a block of `size` moves from probation to the main queue, read or not.
-    pub fn fills_main(&self, [probation, main]: [u64; 2], size: u64) -> bool {
-        self.is_filling_main == Some(true)
-            && self.is_probation_full([probation.saturating_sub(size), main + size])
+    /// Whether a block of `size` moves from probation to the main queue, read or not. Once one does not,
+    /// none does again.
+    pub fn fills_main(&mut self, [probation, main]: [u64; 2], size: u64) -> bool {
+        let fills = self.is_filling_main == Some(true)
+            && self.is_probation_full([probation.saturating_sub(size), main + size]);
+        *self.is_filling_main.insert(fills)
     }
 
     pub fn note_front(&mut self, queue: Queue, queued_at: u64) {
@@ -124,10 +126,12 @@ impl Policy {
     /// Remembers a block that has left `queue`, or that was turned away. The cache has room for about
     /// `capacity` blocks.
     pub fn remember(&mut self, hash: u32, queue: Option<Queue>, queued_at: u64, capacity: usize) {
-        if queue.is_some() {
-            self.is_filling_main = Some(false);
-        }
         self.ghosts.insert(Ghost::new(hash, queue, queued_at), GHOSTS_PER_BLOCK * capacity);
+    }
+
+    /// Drops the ghosts that so few blocks no longer pay for.
+    pub fn trim(&mut self, blocks: usize) {
+        self.ghosts.trim(GHOSTS_PER_BLOCK * blocks);
     }
 
     pub fn snapshot(&self, with_ghosts: bool) -> Snapshot {

@@ -49,6 +49,8 @@ pub(crate) struct Shared {
     /// Held while a shard collects memory from the others. If two did so at once, neither might get
     /// enough.
     pub(super) gathering: Mutex<()>,
+    /// Held while a shard evicts for a lower budget. If two did, each would evict the whole excess.
+    pub(super) shrinking: Mutex<()>,
     /// Held by the one receiver tracker that may use the store's stream state.
     pub tracking: Arc<Mutex<()>>,
     pub(super) barrier: Barrier,
@@ -88,6 +90,7 @@ impl Shared {
             ledger: Ledger::new(settings.memory_budget, shards),
             writer_buffers: Ledger::new(MIN_WRITER_BYTES.max(settings.memory_budget / 4), 1),
             gathering: Mutex::new(()),
+            shrinking: Mutex::new(()),
             tracking: Arc::default(),
             barrier: Barrier::new(shards),
             loads: (0..shards).map(|_| SingleFlight::default()).collect(),

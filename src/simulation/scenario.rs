@@ -144,15 +144,17 @@ impl Scenario {
         let mut sizes = some_of(random, usual_sizes);
         sizes.extend(SIZES.last().cloned().filter(|_| !exhaustive && random.u8(..12) == 0));
         let limit = pick(random, &[None, None, None, None, Some(Limit::Quota), Some(Limit::Disk)]);
-        let is_cache = sync.is_some() && random.u8(..6) == 0;
+        let is_cache = sync.is_some() && random.u8(..4) == 0;
         let limit = if is_cache { Some(Limit::Quota) } else { limit };
         let resizes = is_cache && random.u8(..3) == 0;
-        if is_cache {
-            actions.extend(
-                [Action::Load, Action::Get, Action::Insert].repeat(pick(random, &[0, 2, 8])),
-            );
-            actions.extend(resizes.then_some(Action::Resize));
-        }
+        actions.extend(resizes.then_some(Action::Resize));
+        // Admission shows only where many loads pass through a small memory.
+        let admits = is_cache && random.bool();
+        actions.extend([Action::Load, Action::Get, Action::Insert].repeat(if admits {
+            12
+        } else {
+            0
+        }));
         // A cache may refuse a block that is much of its quota, and must take any other.
         sizes.retain(|sizes| !is_cache || usual_sizes.contains(sizes));
         let ttls = [0, 50, 3000].map(|millis| Some(Duration::from_millis(millis)));
@@ -163,6 +165,7 @@ impl Scenario {
         }
         let levels = [StorageLevel::DiskOnly, StorageLevel::MemoryAndDisk];
         let mut levels = some_of(random, &levels);
+        levels.extend([StorageLevel::MemoryAndDisk].repeat(if admits { 4 } else { 0 }));
         levels.extend(random.bool().then_some(StorageLevel::MemoryOnly));
 
         let mut faults = Vec::new();
@@ -194,7 +197,11 @@ impl Scenario {
         let dirs = (0..pick(random, &[1, 1, 2, 3])).map(|number| dir(random, number)).collect();
         Self {
             sync,
-            memory: pick(random, &[64 << 10, 300 << 10, 4 << 20, AMPLE_MEMORY]),
+            memory: if admits {
+                600 << 10
+            } else {
+                pick(random, &[64 << 10, 300 << 10, 4 << 20, AMPLE_MEMORY])
+            },
             exhaustive,
             focus: pick(
                 random,
@@ -202,7 +209,11 @@ impl Scenario {
             )
             .filter(|_| sync.is_some()),
             lives: if exhaustive { 2 } else { random.usize(2..10) },
-            actions_per_life: if exhaustive { 24 } else { pick(random, &[10, 60, 250]) },
+            actions_per_life: match (exhaustive, admits) {
+                (true, _) => 24,
+                (false, true) => 250,
+                (false, false) => pick(random, &[10, 60, 250]),
+            },
             clients: pick(random, &[1, 2, 4, 6]),
             ids,
             actions,

@@ -84,7 +84,7 @@ fn blocks_that_are_read_survive_a_scan_even_if_memory_takes_every_hit() {
             put_blocks(&engine, number..number + 1, size, DiskOnly);
             assert_blocks(&engine, [number], size);
         }
-        assert!(cached(&engine).iter().all(|&number| number >= hot));
+        assert_eq!(cached(&engine).iter().find(|&&number| number < hot), None, "{level:?} {size}");
         assert_eq!(total(&engine, |shard| shard.memory_blocks), 0);
     }
 }

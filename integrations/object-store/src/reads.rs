@@ -1,7 +1,7 @@
 //! Reads, put together from the parts of one version or else left to the origin.
 //!
 //! An origin may refuse the requests that the cache makes, and still serve the caller's own. So after any
-//! failure, the caller's request goes to the origin as it is.
+//! failure before a read has answered, the caller's request goes to the origin as it is.
 
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};

@@ -188,7 +188,9 @@ impl Queues {
         let is_spared = |location, marks: Marks<'_>| {
             let is_spared = match marks.queue() {
                 Queue::Main if front == Queue::Probation => true,
-                Queue::Probation if self.policy.borrow().fills_main(self.bytes(), block.bytes) => {
+                Queue::Probation
+                    if self.policy.borrow_mut().fills_main(self.bytes(), block.bytes) =>
+                {
                     true
                 }
                 _ if marks.is_used() | take_was_read() => {

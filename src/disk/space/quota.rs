@@ -65,9 +65,9 @@ impl Space {
     pub fn set_quota(&self, quota: u64, segment_size: u64) {
         let segment_size = segment_size.next_multiple_of(PAGE as u64);
         self.cache_segment_size.iter().for_each(|size| size.store(segment_size, Relaxed));
-        for largest in self.reserves.iter().flat_map(|reserve| &reserve.largest_segments) {
-            largest.fetch_min(segment_size, Relaxed);
-        }
+        self.reserves
+            .iter()
+            .for_each(|it| it.resize(quota / self.reserves.len() as u64, segment_size));
         self.quota.store(quota, Relaxed);
     }
 

@@ -47,8 +47,9 @@ pub(super) struct Reserve {
     max_len: u64,
     /// The filesystem may free an extent only when none of it is left, as btrfs does.
     needs_small_extents: bool,
-    /// What it holds for the filesystem's own needs.
-    for_metadata: u64,
+    /// What the filesystem may need for itself, and how much of that the quota lets it hold.
+    metadata_bytes: u64,
+    for_metadata: AtomicU64,
     pub held: Allotment,
     pub segments: AtomicU64,
     /// The length of each shard's largest segment here.
@@ -61,19 +62,27 @@ pub(super) struct Reserve {
 
 impl Reserve {
     pub fn new(root: &Root, held: Allotment, settings: DiskSettings) -> Self {
-        let whole_pages = |bytes: u64| bytes / PAGE as u64 * PAGE as u64;
         let share = settings.quota.unwrap_or(u64::MAX) / settings.placement.dirs as u64;
         Self {
             path: root.path.join(RESERVE),
             max_len: whole_pages(settings.max_file_size),
             needs_small_extents: !root.overwrites_in_place,
-            for_metadata: whole_pages(root.metadata_bytes.min(share / METADATA_FRACTION)),
+            metadata_bytes: root.metadata_bytes,
+            for_metadata: for_metadata(root.metadata_bytes, share).into(),
             held,
             segments: 0.into(),
             largest_segments: (0..settings.placement.shards).map(|_| 0.into()).collect(),
             free_on_disk: u64::MAX.into(),
             lock: RwLock::new(()),
         }
+    }
+
+    /// Follows a cache's quota, of which this directory now has `share`.
+    pub fn resize(&self, share: u64, segment_size: u64) {
+        self.for_metadata.store(for_metadata(self.metadata_bytes, share), Relaxed);
+        self.largest_segments
+            .iter()
+            .for_each(|largest| _ = largest.fetch_min(segment_size, Relaxed));
     }
 
     pub fn largest_segment(&self) -> u64 {
@@ -92,9 +101,12 @@ impl Reserve {
         let for_tombstones = self.segments.load(Relaxed) * TOMBSTONE_BYTES_PER_SEGMENT;
         match self.for_compaction(segment_len) {
             0 => 0,
-            for_compaction => self
-                .max_len
-                .min(for_compaction + 2 * LEAST_DRAW_BYTES + for_tombstones + self.for_metadata),
+            for_compaction => self.max_len.min(
+                for_compaction
+                    + 2 * LEAST_DRAW_BYTES
+                    + for_tombstones
+                    + self.for_metadata.load(Relaxed),
+            ),
         }
     }
 
@@ -138,6 +150,14 @@ impl Reserve {
         }
         Ok(())
     }
+}
+
+fn for_metadata(wanted: u64, share_of_quota: u64) -> u64 {
+    whole_pages(wanted.min(share_of_quota / METADATA_FRACTION))
+}
+
+fn whole_pages(bytes: u64) -> u64 {
+    bytes / PAGE as u64 * PAGE as u64
 }
 
 /// Zeros would take no space on a filesystem that compresses.

@@ -73,7 +73,8 @@ impl Budget<'_> {
         if payloads.lock().cost(demand) > ledger.budget() {
             return Ok(None);
         }
-        if ledger.excess() > 0 {
+        // Blocks that were in use may have kept a lowered budget from holding.
+        if ledger.excess() > 0 && self.shard.shared.shrinking.try_lock().is_ok() {
             Box::pin(self.evict_excess()).await?;
         }
         // A caller may take the cell that this counted on, so it can need more than one round.
@@ -93,6 +94,7 @@ impl Budget<'_> {
     /// shard gives first.
     pub async fn evict_excess(&self) -> Result<()> {
         let ledger = &self.shard.shared.ledger;
+        let _guard = self.shard.shared.shrinking.lock().await;
         let mut shards = Vec::from_iter(0..ledger.shards());
         while let excess @ 1.. = ledger.excess()
             && let Some(&shard) = shards.iter().max_by_key(|&&shard| ledger.holding(shard))

@@ -1,5 +1,6 @@
 //! Gets, misses and questions about a block.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use crate::disk::Located;
@@ -153,6 +154,7 @@ impl DirectReads<'_> {
             }
             Held::Accepted(Accepted::Write(write)) => {
                 is_alive(write.expires_at)?;
+                write.was_read.store(true, Relaxed);
                 let label = write.label();
                 row.count(
                     shard,

@@ -91,7 +91,8 @@ impl DirectPut<'_> {
         let is_possible = data.len() <= MAX_DISK_BYTES && disk.durability != Durability::Always;
         let mut admitted = self.admit(data.len(), is_possible)?;
         let (id, options, data) = (id.clone(), options.clone(), data.clone());
-        let write = Arc::new(PendingWrite { id, hash, options, expires_at, data });
+        let write =
+            Arc::new(PendingWrite { id, hash, options, expires_at, data, was_read: false.into() });
         self.shared
             .hits
             .accept(Accepted::Write(write.clone()), |held, is_contested| {

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::{Buf, Bytes};
 
@@ -59,14 +60,6 @@ impl WriteOps<'_> {
             }
             return Ok(true);
         }
-        if label.needs_admission
-            && matches!(put.when_present, WhenPresent::Replace)
-            && disk.log.may_have_failed_puts()
-            && disk.index.version_of(label.id).is_none()
-        {
-            // This value may never reach the disk, where it would hide one whose write seemed to fail.
-            disk.index.apply(Box::pin(disk.writer.stage_removal(label.id)).await?);
-        }
         if self.shard.settings.starts_in_memory(label.level) || label.waits_in_memory() {
             let demand = Demand::for_block(label, data.len());
             if let Some(mut reservation) =
@@ -74,6 +67,14 @@ impl WriteOps<'_> {
             {
                 let _busy = self.spiller.unfinished.begin();
                 reservation.fill(data).await;
+                if label.needs_admission
+                    && matches!(put.when_present, WhenPresent::Replace)
+                    && disk.log.may_have_failed_puts()
+                    && disk.index.version_of(label.id).is_none()
+                {
+                    // This value may never reach the disk, where it would hide one whose write seemed to fail.
+                    disk.index.apply(Box::pin(disk.writer.stage_removal(label.id)).await?);
+                }
                 return self.commit_to_memory(label, reservation.into()).await.map(|()| true);
             }
         }
@@ -107,6 +108,9 @@ impl WriteOps<'_> {
         let staged = disk.writer.stage_claimed(label.id, dir, attributes(label), &write.data).await;
         self.commit_to_disk(label, staged);
         shared.hits.settle_write(&write);
+        if write.was_read.load(Relaxed) {
+            disk.index.note_read(label.id);
+        }
         self.cache(label, &write.data[..]).await;
     }
 
