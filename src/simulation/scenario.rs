@@ -184,6 +184,8 @@ impl Scenario {
 
         let id_count = if limit.is_some() { 24 } else { pick(random, &[1, 3, 8, 24]) };
         let id_count = if is_cache && !exhaustive { 64 } else { id_count };
+        // Few ids come back soon enough to be admitted.
+        let id_count = if admits { pick(random, &[10, id_count]) } else { id_count };
         let mut ids = Vec::from_iter((0..id_count).map(|number| id(random, number)));
         if is_cache {
             ids[0] = "shuffle_0_0_0".to_owned();
