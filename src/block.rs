@@ -11,6 +11,7 @@ use bytes::{Buf, Bytes};
 use crate::StorageLevel;
 use crate::disk::Loaded;
 use crate::memory::Entry;
+use crate::serial::Serial;
 
 /// The bytes of a block, or of a range of one, with the block's metadata. Cheap to clone.
 ///
@@ -60,7 +61,14 @@ pub struct BlockStatus {
     pub on_disk: bool,
     /// When its [time to live](crate::PutOptions::ttl) ends, if it has one.
     pub expires_at: Option<SystemTime>,
+    /// Which put of its id it is.
+    pub version: Version,
 }
+
+/// Names one put of a block, for [`put_if_version`](crate::Engine::put_if_version). No other put in that
+/// store has it, even with the same bytes. Compaction and restarts leave it as it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Version(pub(crate) Serial);
 
 impl Source {
     #[inline]

@@ -48,12 +48,13 @@ mod simulation {
     pub(crate) mod process;
 }
 mod size;
+mod sorted_ids;
 pub mod stats;
 pub mod storage;
 pub mod stream;
 mod sync;
 
-pub use block::{Block, BlockStatus};
+pub use block::{Block, BlockStatus, Version};
 pub use block_id::{BlockId, BlockKind};
 pub use bytes::Bytes;
 pub use cache::Cache;

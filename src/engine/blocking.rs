@@ -16,13 +16,14 @@ use std::io;
 use std::ops::RangeBounds;
 
 use bytes::Bytes;
+use futures_util::TryStreamExt;
 use tokio::io::ReadBuf;
 
 use crate::offload::on_shard_thread;
 use crate::shard::Extent;
 use crate::{
     Block, BlockId, BlockStatus, BoxError, Computed, Config, Error, PendingPut, PutOptions, Result,
-    Stats, Verification,
+    Stats, Verification, Version,
 };
 
 /// The blocking twin of [`crate::Engine`]. Clones are cheap and share the store.
@@ -106,6 +107,11 @@ impl Engine {
         fn put_if_absent(
             id: impl AsRef<str>, data: impl Into<Bytes>, options: impl Into<PutOptions>
         ) -> Result<bool>;
+        fn put_if_version(
+            id: impl AsRef<str>, version: Version, data: impl Into<Bytes>, options: impl Into<PutOptions>
+        ) -> Result<bool>;
+        fn get_with_version(id: impl AsRef<str>) -> Result<Option<(Block, Version)>>;
+        fn remove_if_version(id: impl AsRef<str>, version: Version) -> Result<bool>;
         fn metadata(id: impl AsRef<str>) -> Result<Option<Bytes>>;
         fn status(id: impl AsRef<str>) -> Result<Option<BlockStatus>>;
         fn contains(id: impl AsRef<str>) -> Result<bool>;
@@ -181,6 +187,20 @@ impl Engine {
         ids: impl IntoIterator<Item = impl AsRef<str>>,
     ) -> Vec<Result<Option<Block>>> {
         wait_for_each(ids, |ids| self.0.get_many(ids))
+    }
+
+    /// See [`crate::Engine::list_from`].
+    pub fn list_from(
+        &self,
+        prefix: &str,
+        first: &str,
+    ) -> impl Iterator<Item = Result<(BlockId, BlockStatus)>> + use<> {
+        let mut blocks = Some(self.0.list_from(prefix, first));
+        std::iter::from_fn(move || {
+            let next = wait(blocks.as_mut()?.try_next()).transpose();
+            blocks.take_if(|_| !matches!(next, Some(Ok(_))));
+            next
+        })
     }
 
     /// See [`crate::Engine::reader`].

@@ -17,6 +17,7 @@ use std::any::Any;
 use std::fmt;
 use std::ops::RangeBounds;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use bytes::Bytes;
 use tracing::{Instrument, debug_span};
@@ -35,7 +36,6 @@ pub use self::streaming::writer::BlockWriter;
 use crate::io::CallerIo;
 use crate::memory::UnrollTable;
 use crate::offload::on_shard_thread;
-use crate::serial::Serial;
 use crate::shard::{
     Answer, ColdRead, DirectReads, Extent, Lookup, Mailbox, Reply, Request, Shared, Target, Tier,
     Weight,
@@ -73,6 +73,8 @@ struct Inner {
 
     fetches: SingleFlight<Arc<dyn Any + Send + Sync>>,
     unroll_table: UnrollTable,
+    /// One listing is cheaper as a scan than by sorting every id.
+    has_listed_prefix: AtomicBool,
 }
 
 impl Drop for Inner {
@@ -179,12 +181,6 @@ impl Engine {
         removal.instrument(debug_span!("remove", id)).await
     }
 
-    /// The ids that start with `prefix`, sorted. It has every block that exists throughout the call, and
-    /// may have those that are put or removed meanwhile.
-    pub async fn list(&self, prefix: &str) -> Result<Vec<BlockId>> {
-        self.list_in(prefix, Tier::Both).await
-    }
-
     /// The number of shards.
     pub fn shards(&self) -> usize {
         self.shared().mailboxes().len()
@@ -196,8 +192,8 @@ impl Engine {
     }
 
     pub(crate) fn new(shared: Arc<Shared>, threads: Threads) -> Self {
-        let (fetches, unroll_table) = Default::default();
-        Self(Arc::new(Inner { shared, threads, fetches, unroll_table }))
+        let (fetches, unroll_table, has_listed_prefix) = Default::default();
+        Self(Arc::new(Inner { shared, threads, fetches, unroll_table, has_listed_prefix }))
     }
 
     /// With `blocks`, the caller's thread may wait for the device.
@@ -260,26 +256,6 @@ impl Engine {
         self.shared().pass_fences().await;
         let remove = |target, reply| Request::Remove { target, tier, only: None, reply };
         send_routed(self.route(id), Weight::Write(0), remove).await
-    }
-
-    pub(crate) async fn list_in(&self, prefix: &str, tier: Tier) -> Result<Vec<BlockId>> {
-        self.shared().pass_fences().await;
-        Ok(self.list_versions(prefix, tier, false).await?.into_iter().map(|(id, _)| id).collect())
-    }
-
-    async fn list_versions(
-        &self,
-        prefix: &str,
-        tier: Tier,
-        only_earlier: bool,
-    ) -> Result<Vec<(BlockId, Serial)>> {
-        let list = |reply| Request::List { prefix: prefix.to_owned(), tier, only_earlier, reply };
-        let lists = self.ask_all(list).await?;
-        let mut blocks: Vec<_> = lists.into_iter().flatten().collect();
-        // A block that changes during the scan can be found twice. Its newest version stays.
-        blocks.sort_unstable_by(|a, b| a.0.cmp(&b.0).then(b.1.cmp(&a.1)));
-        blocks.dedup_by(|a, b| a.0 == b.0);
-        Ok(blocks)
     }
 
     /// Asks every shard at once, and waits for all of them even if one fails.

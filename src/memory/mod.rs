@@ -45,6 +45,7 @@ pub(crate) use self::write::PendingWrite;
 use crate::arena::{AddressSpace, SortedPairs};
 use crate::limits::shard_share;
 use crate::serial::Serial;
+use crate::sorted_ids::SortedIds;
 use crate::{BlockId, BlockKind, Error, MemoryMode, Result};
 
 /// Freed memory that a shard keeps resident, so that the put after an eviction takes no page faults.
@@ -88,6 +89,7 @@ pub(crate) struct MemoryStore {
     newcomers: Vec<(SmolStr, Serial, Option<u64>)>,
     /// The expiry and slot of each block that has one.
     expiries: SortedPairs,
+    pub sorted_ids: SortedIds,
     /// The residents that are on disk too.
     on_disk: usize,
     /// The freed memory that stays resident beyond [`WARM_BYTES`], as last reported to the ledger.
@@ -132,6 +134,7 @@ impl MemoryStore {
             scans: 0,
             newcomers: Vec::new(),
             expiries: SortedPairs::default(),
+            sorted_ids: SortedIds::default(),
             on_disk: 0,
             spare_bytes: 0,
             idle_bytes: 0,
@@ -184,6 +187,13 @@ impl MemoryStore {
 
     pub fn visit(&self, slots: Range<usize>) -> impl Iterator<Item = &Entry> {
         slots.filter_map(|slot| Some(&self.residents.get(slot)?.entry))
+    }
+
+    /// Adds the blocks in these slots of a scan to the [`SortedIds`].
+    pub fn sort_ids(&mut self, slots: Range<usize>) {
+        for resident in slots.filter_map(|slot| self.residents.get(slot)) {
+            self.sorted_ids.insert(resident.entry.id());
+        }
     }
 
     /// Gives the id, version and expiry of each block that the scan may have missed.
@@ -257,6 +267,7 @@ impl MemoryStore {
             queued_at,
             rdd: BlockKind::of(entry.id()).rdd(),
         });
+        self.sorted_ids.insert(entry.id());
         if self.scans > 0 {
             self.newcomers.push((entry.id().into(), version, entry.expires_at()));
         }
@@ -270,6 +281,7 @@ impl MemoryStore {
     /// Removes a block. Readers that hold it keep its bytes.
     pub fn remove(&mut self, slot: usize) {
         self.index.remove(self.entry(slot), false);
+        self.sorted_ids.remove(self.residents[slot].entry.id());
         self.forget(slot);
     }
 
@@ -278,6 +290,7 @@ impl MemoryStore {
         if !self.index.remove(self.entry(slot), true) {
             return false;
         }
+        self.sorted_ids.remove(self.residents[slot].entry.id());
         self.order.note_evicted(&self.residents[slot], self.residents.len());
         let entry = self.forget(slot);
         // A caller that allocated in between would return the freed pages to the budget.

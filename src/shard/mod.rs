@@ -32,7 +32,7 @@ pub(crate) use self::mailbox::{Answer, Mailbox, Weight, shard_panicked};
 use self::reactor::{dispatch, ticks};
 pub(crate) use self::report::Report;
 pub(crate) use self::request::{
-    Extent, Handle, Need, Opened, Put, Reply, Request, Target, Tier, WhenPresent,
+    Extent, Handle, Need, Opened, PageRequest, Put, Reply, Request, Target, Tier, WhenPresent,
 };
 pub(crate) use self::settings::{ShardInfo, ShardSettings};
 pub(crate) use self::shared::Shared;

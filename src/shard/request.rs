@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use smol_str::SmolStr;
 use tokio::sync::oneshot;
 
 use super::per_thread::Fence;
@@ -44,6 +45,8 @@ pub(crate) enum Request {
         only_earlier: bool,
         reply: Reply<Vec<(BlockId, Serial)>>,
     },
+
+    Page(PageRequest, Reply<Page>),
 
     GetFromMemory(Target, Reply<Option<Entry>>),
     GetFromDisk(Target, Reply<Option<Block>>),
@@ -151,6 +154,8 @@ pub(crate) enum WhenPresent {
     Keep,
     /// Keeps it, and stores nothing either if the id has changed since this load began.
     Load(Validity),
+    /// Replaces this version, and stores nothing if the block has another or is absent.
+    ReplaceVersion(Serial),
 }
 
 /// A range of a block whose size is not known yet.
@@ -201,6 +206,20 @@ impl Extent {
             Error::new(ErrorKind::TooLarge, message)
         }
     }
+}
+
+/// Asks for up to `len` of a shard's ids that have `prefix`, from `first` on.
+#[derive(Clone)]
+pub(crate) struct PageRequest {
+    pub prefix: SmolStr,
+    pub first: SmolStr,
+    pub len: usize,
+}
+
+pub(crate) struct Page {
+    pub blocks: Vec<(BlockId, BlockStatus)>,
+    /// The id that would come next.
+    pub next: Option<SmolStr>,
 }
 
 /// What a streaming reader starts from.

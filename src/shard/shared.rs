@@ -17,9 +17,10 @@ use crate::disk::{Claims, DiskView, Store};
 use crate::expiry::{Calendar, system_time};
 use crate::io::{CallerRings, Root};
 use crate::memory::{Entry, HitIndex, Ledger, Payloads, Queued};
+use crate::serial::Serial;
 use crate::single_flight::SingleFlight;
 use crate::stats::Finding;
-use crate::{Block, BlockId, BlockStatus, Error, PutOptions, Result, StorageLevel};
+use crate::{Block, BlockId, BlockStatus, Error, PutOptions, Result, StorageLevel, Version};
 
 /// Enough that two threads seldom meet on one, few enough to stay in a core's cache.
 const STRIPES_PER_SHARD: usize = 32;
@@ -184,10 +185,11 @@ impl Shared {
         in_memory: Option<Summary>,
         on_disk: Option<Summary>,
     ) -> Option<BlockStatus> {
-        let (size, level, expires_at) = on_disk.or(in_memory)?;
+        let (size, level, expires_at, version) = on_disk.or(in_memory)?;
         (!self.calendar.has_passed(expires_at)).then(|| BlockStatus {
             size,
             level,
+            version: Version(version),
             in_memory: in_memory.is_some(),
             on_disk: on_disk.is_some(),
             expires_at: expires_at.map(|at| system_time(self.calendar.to_system_clock(at))),
@@ -209,9 +211,9 @@ impl Shared {
     }
 }
 
-/// The size, level and expiry of one copy of a block.
-pub(super) type Summary = (u64, StorageLevel, Option<u64>);
+/// The size, level, expiry and version of one copy of a block.
+pub(super) type Summary = (u64, StorageLevel, Option<u64>, Serial);
 
 pub(super) fn summary(entry: &Entry) -> Summary {
-    (entry.len() as u64, entry.level(), entry.expires_at())
+    (entry.len() as u64, entry.level(), entry.expires_at(), entry.version())
 }

@@ -62,6 +62,8 @@ pub(super) struct Scenario {
 pub(super) enum Action {
     Put,
     PutIfAbsent,
+    /// A read, and then a put or a removal on condition of its version.
+    Swap,
     /// A `try_put`, and a get before its answer.
     TryPut,
     PutMany,
@@ -78,6 +80,7 @@ pub(super) enum Action {
     Stream,
     Size,
     List,
+    ListFrom,
     Flush,
     Compact,
     Verify,
@@ -88,9 +91,10 @@ pub(super) enum Action {
 }
 
 impl Action {
-    pub const ALL: [Self; 20] = [
+    pub const ALL: [Self; 22] = [
         Self::Put,
         Self::PutIfAbsent,
+        Self::Swap,
         Self::TryPut,
         Self::PutMany,
         Self::Upload,
@@ -105,6 +109,7 @@ impl Action {
         Self::Stream,
         Self::Size,
         Self::List,
+        Self::ListFrom,
         Self::Flush,
         Self::Compact,
         Self::Verify,

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures_lite::future::{or, yield_now, zip};
-use futures_util::{FutureExt, TryFutureExt};
+use futures_util::{FutureExt, TryFutureExt, TryStreamExt};
 use tokio::sync::oneshot;
 
 use super::history::{Seen, State};
@@ -17,7 +17,7 @@ use super::scenario::{Action, Layout, Scenario, pick};
 use super::value::Value;
 use crate::io::sim::Machine;
 use crate::limits::{MAX_METADATA_BYTES, MAX_SHAPE_BYTES, MIN_MEMORY_BYTES};
-use crate::{Block, Engine, Error, ErrorKind, PutOptions, Result, Verification};
+use crate::{Block, BlockId, Engine, Error, ErrorKind, PutOptions, Result, Verification};
 
 pub(super) struct Client<'a> {
     pub engine: &'a Engine,
@@ -62,6 +62,7 @@ impl Client<'_> {
                 let put = engine.put_if_absent(name, value.bytes(), value.options());
                 self.write(id, Some(value), Seen::presence(false), put).await;
             }
+            Action::Swap => self.swap(id).await,
             Action::TryPut => self.try_put(id).await,
             Action::PutMany => self.put_many().await,
             Action::Upload | Action::AbandonUpload => self.upload(id, action).await,
@@ -86,14 +87,10 @@ impl Client<'_> {
                     model.identify(id, |value| value.len as u64 == *size)
                 });
             }
-            Action::List => {
-                let Some(listed) = self.excused(engine.list("").await) else { return };
-                let ids = &self.scenario.ids;
-                assert!(listed.iter().all(|it| ids.iter().any(|name| name == it.as_str())));
-                for (id, name) in ids.iter().enumerate() {
-                    let present = listed.iter().any(|it| it.as_str() == name);
-                    self.model.borrow_mut().saw(id, began, Seen::presence(present));
-                }
+            Action::List => self.note_listing(began, "", engine.list("").await),
+            Action::ListFrom => {
+                let blocks = engine.list_from("", name).map_ok(|(id, _)| id).try_collect().await;
+                self.note_listing(began, name, blocks);
             }
             Action::Flush => {
                 if self.excused(engine.flush().await).is_some() {
@@ -128,6 +125,42 @@ impl Client<'_> {
         {
             assert_eq!((stats.memory_budget, stats.disk_quota), (memory, Some(quota)));
         }
+    }
+
+    fn note_listing(&self, began: u64, first: &str, listed: Result<Vec<BlockId>>) {
+        let Some(listed) = self.excused(listed) else { return };
+        let ids = self.scenario.ids.iter().enumerate().filter(|(_, name)| name.as_str() >= first);
+        assert!(listed.is_sorted_by(|a, b| a < b));
+        assert!(listed.iter().all(|it| ids.clone().any(|(_, name)| name == it.as_str())));
+        for (id, name) in ids {
+            let present = listed.iter().any(|it| it.as_str() == name);
+            self.model.borrow_mut().saw(id, began, Seen::presence(present));
+        }
+    }
+
+    /// If the change is made, the value that was read is the one that it met.
+    async fn swap(&mut self, id: usize) {
+        let (name, began) = (&self.scenario.ids[id], self.tick());
+        let read = self.engine.get_with_version(name).await;
+        let Some(((_, version), seen)) =
+            self.read(id, began, read, |model, it| whole(model, id, &it.0))
+        else {
+            return;
+        };
+        self.pause().await;
+        let state = self.random.bool().then(|| self.new_value(id));
+        let ticket = self.model.borrow_mut().begin(id, seen, Some(state));
+        let answer = match state {
+            Some(value) => {
+                self.engine.put_if_version(name, version, value.bytes(), value.options()).await
+            }
+            None => self.engine.remove_if_version(name, version).await,
+        };
+        let answer = self.excused(answer);
+        let mut model = self.model.borrow_mut();
+        let event = model.end(ticket);
+        event.succeeded = answer == Some(true);
+        event.wrote.take_if(|_| answer == Some(false));
     }
 
     /// It may remove the values whose puts began before it, and must remove those that had returned.

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
+use crate::shard::Tier;
 use crate::{BlockId, Engine, ErrorKind, PutOptions, Result, StorageLevel, SyncMode};
 
 pub(crate) type Step<'a, T = ()> = BoxFuture<'a, Result<T>>;
@@ -67,7 +68,7 @@ impl Store for Engine {
     }
 
     fn list_blocks<'a>(&'a self, prefix: &'a str) -> Step<'a, Vec<BlockId>> {
-        self.list(prefix).boxed()
+        self.list_in(prefix, Tier::Both).boxed()
     }
 
     fn put_state<'a>(&'a self, name: &'a str, data: Bytes) -> Step<'a> {

@@ -10,6 +10,7 @@ mod damage;
 mod direct;
 mod disk;
 mod interfaces;
+mod listing;
 mod memory;
 #[cfg(feature = "metrics")]
 mod metrics;

@@ -22,6 +22,10 @@ use tokio::signal::unix::{SignalKind, signal};
 /// How long requests may go on after a signal. Docker kills a process after ten seconds.
 const GRACE: Duration = Duration::from_secs(8);
 
+/// In seconds. Without buckets, latencies are summaries, which cannot be added up across processes.
+const LATENCY_BUCKETS: [f64; 12] =
+    [3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0];
+
 /// Serves PUT, GET and DELETE on /blocks/ID, and /metrics
 #[derive(Parser)]
 struct Args {
@@ -57,7 +61,7 @@ async fn main() -> Result<()> {
         return serve(files::routes(dir, args.max_body).await?, args.listen).await;
     }
     // The recorder must be there before the engine opens.
-    let recorder = PrometheusBuilder::new().install_recorder()?;
+    let recorder = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
     let engine = Engine::open(args.config()?.metrics("blocks")).await?;
     let routes = blocks::routes(engine.clone(), args.max_body)
         .route("/metrics", get(async move || recorder.render()));

@@ -40,6 +40,7 @@ use crate::activity::Activity;
 use crate::arena::{PAGE, SortedPairs};
 use crate::expiry::Calendar;
 use crate::policy::Queue;
+use crate::sorted_ids::SortedIds;
 use crate::stats::DiskUsage;
 use crate::{BlockId, StorageLevel};
 
@@ -66,6 +67,8 @@ pub(crate) struct BlockIndex {
     pub(super) eviction_ended: Notify,
     /// The expiry and hash of each block that has one.
     expiries: RefCell<SortedPairs>,
+    /// Only the users' blocks.
+    pub sorted_ids: RefCell<SortedIds>,
     pub(super) calendar: Calendar,
     pub(super) queues: Queues,
     /// The blob files of the current blocks that have one, by version.
@@ -94,6 +97,7 @@ impl BlockIndex {
             evictions: 0.into(),
             eviction_ended: Notify::new(),
             expiries: RefCell::default(),
+            sorted_ids: RefCell::default(),
             calendar,
             files: RefCell::default(),
             blocks: 0.into(),
@@ -150,9 +154,9 @@ impl BlockIndex {
         self.locate(id.into()).map(|location| location.version)
     }
 
-    /// A block's size, level and expiry, even if that has passed.
-    pub fn describe(&self, id: &BlockId) -> Option<(u64, StorageLevel, Option<u64>)> {
-        self.locate(id.into()).map(|it| (it.layout().size, it.level(), it.expires_at))
+    /// A block's size, level, expiry and version, even if its expiry has passed.
+    pub fn describe(&self, id: &BlockId) -> Option<(u64, StorageLevel, Option<u64>, Serial)> {
+        self.locate(id.into()).map(|it| (it.layout().size, it.level(), it.expires_at, it.version))
     }
 
     /// Whether it still has a block that has expired.
@@ -178,11 +182,30 @@ impl BlockIndex {
     /// The users' blocks that have this prefix and are alive at `now`. It yields as it goes, and
     /// finds every block that is there throughout.
     pub async fn list(&self, prefix: &str, now: u64) -> Vec<(BlockId, Serial)> {
-        self.scan(Namespace::User, prefix, |it| it.expires_at.is_none_or(|at| at > now)).await
+        self.collect(Namespace::User, prefix, |it| it.expires_at.is_none_or(|at| at > now)).await
     }
 
     pub async fn list_internal(&self, prefix: &str) -> Vec<(BlockId, Serial)> {
-        self.scan(Namespace::Internal, prefix, |_| true).await
+        self.collect(Namespace::Internal, prefix, |_| true).await
+    }
+
+    /// Starts the [`SortedIds`], and fills them.
+    pub async fn sort_ids(&self) {
+        self.sorted_ids.borrow_mut().start();
+        self.scan(Namespace::User, "", |_| true, |id, _| self.sorted_ids.borrow_mut().insert(id))
+            .await;
+    }
+
+    async fn collect(
+        &self,
+        namespace: Namespace,
+        prefix: &str,
+        wanted: impl Fn(&Location) -> bool,
+    ) -> Vec<(BlockId, Serial)> {
+        let mut blocks = Vec::new();
+        let add = |id: &str, version| blocks.extend(BlockId::new(id).map(|id| (id, version)));
+        self.scan(namespace, prefix, wanted, add).await;
+        blocks
     }
 
     async fn scan(
@@ -190,8 +213,9 @@ impl BlockIndex {
         namespace: Namespace,
         prefix: &str,
         wanted: impl Fn(&Location) -> bool,
-    ) -> Vec<(BlockId, Serial)> {
-        let (mut blocks, seen, mut resumed) = (Vec::new(), Cell::new(0), self.ctx.clock.now());
+        mut visit: impl FnMut(&str, Serial),
+    ) {
+        let (seen, mut resumed) = (Cell::new(0), self.ctx.clock.now());
         let wanted = |location: &Location| {
             seen.update(|seen| seen + 1);
             wanted(location)
@@ -199,7 +223,7 @@ impl BlockIndex {
         for stripe in 0..self.locations.stripes() {
             self.locations.scan(stripe, prefix, wanted, |name, location| {
                 if name.namespace == namespace {
-                    blocks.extend(BlockId::new(name.id).map(|id| (id, location.version)));
+                    visit(name.id, location.version);
                 }
             });
             if seen.get() >= SCAN_BATCH {
@@ -207,7 +231,6 @@ impl BlockIndex {
                 self.yield_scan(&mut resumed).await;
             }
         }
-        blocks
     }
 
     /// Lets the shard's other work run. A scan keeps its core busy, and callers read on their own
@@ -330,6 +353,11 @@ impl BlockIndex {
         let (hash, mut expiries) = (self.locations.hash(name), self.expiries.borrow_mut());
         let (replaced, mut growth) = self.locations.set(hash, name, new);
         let old = replaced.map(|(old, _)| old);
+        match (name.namespace, old, new) {
+            (Namespace::User, None, Some(_)) => self.sorted_ids.borrow_mut().insert(name.id),
+            (Namespace::User, Some(_), None) => self.sorted_ids.borrow_mut().remove(name.id),
+            _ => {}
+        }
         let expiry =
             |it: Option<Location>| it?.expires_at.filter(|_| name.namespace == Namespace::User);
         let blobs = |it: Option<Location>| isize::from(it.is_some_and(|it| !it.layout().packed));

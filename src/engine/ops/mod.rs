@@ -4,6 +4,8 @@
 //! together, so dropping its future at any point is safe.
 
 pub(crate) mod compute;
+mod conditional;
+mod listing;
 pub(crate) mod maintenance;
 pub(crate) mod put;
 pub(crate) mod removal;

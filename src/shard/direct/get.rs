@@ -72,7 +72,7 @@ impl DirectReads<'_> {
             {
                 return None;
             }
-            let on_disk = block.map(|it| (it.size(), it.level(), it.expires_at()));
+            let on_disk = block.map(|it| (it.size(), it.level(), it.expires_at(), it.version()));
             Some((entry.map(summary), on_disk))
         });
         match status? {

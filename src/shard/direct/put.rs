@@ -40,7 +40,7 @@ impl DirectPut<'_> {
         let replaces = match when_present {
             WhenPresent::Replace => true,
             WhenPresent::Keep => false,
-            WhenPresent::Load(_) => return false,
+            WhenPresent::Load(_) | WhenPresent::ReplaceVersion(_) => return false,
         };
         let (shard, dir) = shared.settings().disk.placement.home(target.id.as_str());
         let Some(view) = shared.view(shard) else { return false };

@@ -8,4 +8,5 @@
 pub(super) mod expiry;
 pub(super) mod get;
 pub(super) mod handles;
+pub(super) mod pages;
 pub(super) mod put;

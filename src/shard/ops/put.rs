@@ -124,11 +124,17 @@ impl WriteOps<'_> {
         }
     }
 
-    /// Whether the put must not be stored, because the block exists or its load is void. The caller
+    /// Whether the put must not be stored, because its condition fails or its load is void. The caller
     /// holds the key lock.
     pub fn loses(&self, put: &Put) -> Result<bool> {
         let loses = match &put.when_present {
             WhenPresent::Replace => false,
+            WhenPresent::ReplaceVersion(version) => {
+                return Ok(self
+                    .shard
+                    .describe(&put.target)
+                    .is_none_or(|it| it.version.0 != *version));
+            }
             WhenPresent::Load(load) if load.is_void() => return Ok(true),
             WhenPresent::Keep | WhenPresent::Load(_) => self.shard.describe(&put.target).is_some(),
         };

@@ -6,6 +6,7 @@ use std::future::poll_fn;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use futures_lite::future::or;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
@@ -16,6 +17,7 @@ use crate::shard::mailbox::Credits;
 use crate::shard::ops::expiry::{Alarm, Expirer};
 use crate::shard::ops::get::ReadOps;
 use crate::shard::ops::handles::Handles;
+use crate::shard::ops::pages::Pages;
 use crate::shard::ops::put::WriteOps;
 use crate::shard::request::{Put, Reply, Request, Target};
 use crate::shard::state::Shard;
@@ -39,6 +41,7 @@ struct Dispatcher<'s> {
     reads: ReadOps<'s>,
     writes: WriteOps<'s>,
     handles: Handles<'s>,
+    pages: &'s Pages<'s>,
     /// The requests under way when this tick began.
     under_way: Cell<usize>,
     is_expiring: Cell<bool>,
@@ -52,7 +55,8 @@ pub(in crate::shard) async fn serve(shard: &Shard, clock: &dyn Clock) {
     let writes = WriteOps { shard, spiller, budget, reads };
     let handles = Handles { shard, spiller, budget, reads, writes, held: Default::default() };
     let (under_way, is_expiring) = Default::default();
-    Dispatcher {
+    let pages = &Pages::new(shard, expirer);
+    let dispatcher = Dispatcher {
         shard,
         clock,
         spiller,
@@ -61,11 +65,13 @@ pub(in crate::shard) async fn serve(shard: &Shard, clock: &dyn Clock) {
         reads,
         writes,
         handles,
+        pages,
         under_way,
         is_expiring,
-    }
-    .run()
-    .await;
+    };
+    // In this set, the task costs nothing until it is woken.
+    let mut idle = FuturesUnordered::from_iter([pages.drop_sorted_ids_when_idle(clock)]);
+    or(dispatcher.run(), idle.next().map(drop)).await;
 }
 
 impl Dispatcher<'_> {
@@ -207,6 +213,7 @@ impl Dispatcher<'_> {
             Request::List { prefix, tier, only_earlier, reply } => {
                 self.answer(reply, Ok(reads.list(&prefix, tier, only_earlier).await))
             }
+            Request::Page(wanted, reply) => self.answer(reply, Ok(self.pages.page(wanted).await)),
             Request::GetFromMemory(target, reply) => {
                 self.answer(reply, Ok(reads.get_from_memory(&target).await))
             }

@@ -7,10 +7,9 @@ use std::thread;
 use std::time::{Duration, UNIX_EPOCH};
 
 use blockyard::blocking::{BlockReader, Engine};
-use blockyard::{BlockId, PutOptions, StorageLevel};
+use blockyard::{BlockId, PutOptions};
 use indicatif::ProgressBar;
 
-use crate::modes::Modes;
 use crate::stdio::Blocking;
 
 const READ_BYTES: usize = 128 << 10;
@@ -20,18 +19,15 @@ const CLOCK_TICK: Duration = Duration::from_millis(20);
 
 /// Stores the rest of `source` and returns its size. A failure leaves any older block in place.
 ///
-/// A regular file must still be as it was when `opened`. The block records its mode, and the modes
-/// of the `dirs` above it.
+/// A regular file must still be as it was when `opened`.
 pub fn into_block(
     engine: &Engine,
     id: &BlockId,
     (source, opened): (&File, &Metadata),
-    dirs: &[u32],
+    options: PutOptions,
     bar: &ProgressBar,
 ) -> io::Result<u64> {
-    let mut options = PutOptions::new(StorageLevel::DiskOnly);
     if opened.is_file() {
-        options = options.metadata(Modes::new(opened.mode(), dirs).to_string());
         outwait_tick(opened);
     }
     let mut writer = engine.writer(id, options)?;

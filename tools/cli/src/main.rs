@@ -4,6 +4,7 @@ mod bench;
 mod commands;
 mod config_file;
 mod copy;
+mod describe;
 mod modes;
 mod output;
 mod progress;
@@ -62,7 +63,7 @@ fn run() -> anyhow::Result<()> {
         arguments.extend(bench::arguments::normalize(given, bench)?);
     }
     match Cli::try_parse_from(arguments) {
-        Ok(cli) => cli.command.run(is_named_fio),
+        Ok(cli) => cli.command.run(Cli::command(), is_named_fio),
         Err(usage) if usage.use_stderr() => usage.exit(),
         Err(help) => Ok(help.print().map_err(output::stdout_error)?),
     }

@@ -12,8 +12,8 @@ const GROUP_AND_OTHERS: [u32; 2] = [0o070, 0o007];
 const READ_OR_EXECUTE: u32 = 0o555;
 const EXECUTE: u32 = 0o111;
 
-/// As many as fit in a block's metadata.
-const MAX_DIRS: usize = 250;
+/// As many as fit in a block's metadata, beside the rest of an import's.
+const MAX_DIRS: usize = 230;
 
 #[derive(Debug, PartialEq)]
 pub struct Modes {
@@ -41,7 +41,9 @@ impl Modes {
         let octal = |digits| u32::from_str_radix(digits, 8).ok();
         let parse = || {
             let text = str::from_utf8(metadata).ok()?.strip_prefix("mode=")?;
-            let (file, dirs) = text.split_once(" dirs=").unwrap_or((text, ""));
+            let mut fields = text.split(' ');
+            let (file, dirs) =
+                (fields.next()?, fields.find_map(|it| it.strip_prefix("dirs=")).unwrap_or(""));
             let dirs: Vec<_> = dirs.split_terminator(',').map(octal).collect::<Option<_>>()?;
             Some(Self::new(octal(file)?, &dirs))
         };
@@ -51,6 +53,20 @@ impl Modes {
     /// The mode of the directory at `depth`, which is 0 for the top of the tree.
     pub fn dir(&self, depth: usize) -> u32 {
         self.dirs[depth.min(self.dirs.len() - 1)]
+    }
+
+    /// The same for the tree put `depth` folders further down.
+    pub fn nested(&self, depth: usize) -> Self {
+        Self::new(self.file, &[&vec![USUAL_DIR; depth], &self.dirs[..]].concat())
+    }
+
+    /// The same for the folder at `depth` as a tree of its own. Its top keeps out all that were kept
+    /// out above it.
+    pub fn subtree(&self, depth: usize) -> Self {
+        let top =
+            (0..depth).fold(self.dir(depth), |mode, above| mode & !kept_out_by(self.dir(above)));
+        let below = (depth + 1..self.dirs.len().max(depth + 2)).map(|depth| self.dir(depth));
+        Self::new(self.file, &Vec::from_iter([top].into_iter().chain(below)))
     }
 
     /// The file's mode, less the rights of those whom a directory above it kept out.
@@ -100,11 +116,20 @@ mod tests {
     }
 
     #[test]
+    fn a_prefix_moves_each_mode_with_its_directory_and_uncovers_nothing() {
+        let modes = Modes::new(0o644, &[0o750, 0o755, 0o711, 0o755]);
+        assert_eq!(modes.nested(2).to_string(), "mode=644 dirs=755,755,750,755,711,755");
+        assert_eq!([modes.nested(2).subtree(2), modes.subtree(0)].map(|it| it == modes), [true; 2]);
+        assert_eq!(modes.subtree(2).to_string(), "mode=644 dirs=710,755");
+        assert_eq!(modes.subtree(9).to_string(), "mode=644 dirs=750,755");
+    }
+
+    #[test]
     fn the_deepest_path_fits_and_gains_no_rights() {
         let dirs = Vec::from_iter((0..512).map(|depth| [0o755, 0o750, 0o705][depth % 3]));
         let metadata = Modes::new(0o644, &dirs).to_string();
-        assert!(metadata.len() <= MAX_METADATA_BYTES);
+        assert!(metadata.len() + 80 <= MAX_METADATA_BYTES);
         let modes = Modes::of_metadata(metadata.as_bytes());
-        assert_eq!([modes.dir(1), modes.dir(248), modes.dir(510)], [0o750, 0o705, 0o700]);
+        assert_eq!([modes.dir(1), modes.dir(227), modes.dir(510)], [0o750, 0o705, 0o700]);
     }
 }

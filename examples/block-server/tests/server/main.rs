@@ -119,6 +119,11 @@ fn the_temporary_store_reports_metrics_and_leaves_nothing() {
         thread::sleep(Duration::from_millis(50));
         server.ask("GET /metrics", "").text().lines().any(counts_the_hit)
     }));
+    let metrics = server.ask("GET /metrics", "");
+    assert!(
+        metrics.text().contains("blockyard_put_seconds_bucket{")
+            && !metrics.text().contains("quantile")
+    );
     server.terminate();
     server.exits_cleanly();
     assert_eq!(fs::read_dir(&dir).unwrap().count(), 0);

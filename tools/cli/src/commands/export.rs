@@ -1,24 +1,30 @@
-use std::io;
+use std::collections::HashSet;
+use std::io::{self, Read};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use blockyard::BlockId;
 use blockyard::blocking::Engine;
 
 use indicatif::ProgressBar;
 
 use crate::modes::Modes;
+use crate::output::{self, count};
 use crate::store::{StoreArgs, block_bytes};
-use crate::tree::StoreFolders;
+use crate::tree::imported::Imported;
 use crate::tree::target::{SafePath, Target};
 use crate::tree::transfer::{self, Copied, Transfer};
+use crate::tree::{StoreFolders, parse_prefix};
 use crate::{copy, progress};
+
+/// The kernel refuses a link whose target is this long.
+const MAX_LINK_BYTES: u64 = 4096;
 
 /// Write each block to a file whose path is the block's id
 ///
 /// Nothing is ever written outside OUT. A file appears whole or not at all, and replaces any file of
-/// that name. Files and directories get the permissions that they were imported with, less the umask.
+/// that name. Files get the times and the permissions that they were imported with, less the umask.
 /// Blocks that are damaged, or whose ids are not plain relative paths, are reported and fail the
 /// command; the rest is still exported.
 #[derive(clap::Args)]
@@ -30,21 +36,35 @@ pub struct Args {
     /// The directory to write to, which is created if need be
     out: PathBuf,
 
+    /// Only the blocks under this folder, which OUT then stands for
+    #[arg(long, value_name = "FOLDER", value_parser = parse_prefix)]
+    prefix: Option<String>,
+
     #[command(flatten)]
     store: StoreArgs,
 }
 
-pub fn run(Args { out, store }: Args) -> Result<()> {
+pub fn run(Args { out, prefix, store }: Args) -> Result<()> {
     let started = Instant::now();
     let (summary, finished) = store.read(|engine| {
-        let (stats, ids) = (engine.stats()?, engine.list("")?);
+        let prefix = prefix.as_deref().unwrap_or("");
+        let (stats, mut ids) = (engine.stats()?, engine.list(prefix)?);
+        ensure!(prefix.is_empty() || !ids.is_empty(), "no block's id starts with {prefix:?}");
+        let replaced = replaced_blocks(engine, &ids);
+        ids.retain(|id| id != prefix && !replaced.contains(id));
+        if !replaced.is_empty() {
+            let blocks = count(replaced.len() as u64, "block");
+            output::tell(format_args!("leaving out {blocks} that a later import has replaced"));
+        }
         let folders = StoreFolders::of(&stats)?;
         folders.ensure_outside(&out)?;
         let first = ids.iter().find_map(|id| engine.metadata(id).ok().flatten());
-        let target = Target::create(&out, &Modes::of_metadata(&first.unwrap_or_default()), folders)
+        let modes =
+            Modes::of_metadata(&first.unwrap_or_default()).subtree(prefix.matches('/').count());
+        let target = Target::create(&out, &modes, folders)
             .with_context(|| format!("cannot export to {out:?}"))?;
-        let bar = progress::bytes("export", Some(block_bytes(&stats)));
-        let export = Export { engine, ids: &ids, target, bar };
+        let bar = progress::bytes("export", prefix.is_empty().then(|| block_bytes(&stats)));
+        let export = Export { engine, prefix, ids: &ids, target, bar };
         let summary = transfer::run(&export, ids.iter(), &stats, &export.bar);
         let finished = export.target.finish().with_context(|| format!("cannot finish {out:?}"));
         Ok((summary?, finished))
@@ -55,20 +75,39 @@ pub fn run(Args { out, store }: Args) -> Result<()> {
 
 struct Export<'a> {
     engine: &'a Engine,
-    /// Every id, sorted.
+    prefix: &'a str,
+    /// Every id that is exported, sorted.
     ids: &'a [BlockId],
     target: Target,
     bar: ProgressBar,
 }
 
-impl Export<'_> {
-    /// A block whose path lies under `id`. Such blocks win, whichever is copied first.
-    fn block_under(&self, id: &BlockId) -> Option<&BlockId> {
-        let prefix = format!("{id}/");
-        let from = self.ids.partition_point(|other| other.as_str() < prefix.as_str());
-        let mut under = self.ids[from..].iter().take_while(|it| it.as_str().starts_with(&prefix));
-        under.find(|other| SafePath::new(other.as_str()).is_ok())
+/// Those of the sorted `ids` whose paths lie under `id`.
+fn blocks_under<'a>(
+    ids: &'a [BlockId],
+    id: &BlockId,
+) -> impl Iterator<Item = &'a BlockId> + use<'a> {
+    let folder = format!("{id}/");
+    let from = ids.partition_point(|other| other.as_str() < folder.as_str());
+    let under = ids[from..].iter().take_while(move |it| it.as_str().starts_with(&folder));
+    under.filter(|other| SafePath::new(other.as_str()).is_ok())
+}
+
+/// Where a file and a folder have one name, the blocks of whichever was imported earlier.
+fn replaced_blocks(engine: &Engine, ids: &[BlockId]) -> HashSet<BlockId> {
+    let imported_at = |id| Imported::of_metadata(&engine.metadata(id).ok()??).imported_at;
+    let mut replaced = HashSet::new();
+    for id in ids.iter().filter(|id| blocks_under(ids, id).next().is_some()) {
+        let folder = blocks_under(ids, id).map(imported_at).max().flatten();
+        match (imported_at(id), folder) {
+            (file, Some(folder)) if file < Some(folder) => _ = replaced.insert(id.clone()),
+            (Some(file), folder) if Some(file) > folder => {
+                replaced.extend(blocks_under(ids, id).cloned())
+            }
+            _ => {}
+        }
     }
+    replaced
 }
 
 impl<'a> Transfer for Export<'a> {
@@ -79,19 +118,25 @@ impl<'a> Transfer for Export<'a> {
     }
 
     fn copy(&self, id: &&BlockId) -> io::Result<Copied> {
-        let path = SafePath::new(id.as_str())?;
+        let path = SafePath::new(&id.as_str()[self.prefix.len()..])?;
         let mut reader = self.engine.reader(id)?.ok_or(io::ErrorKind::NotFound)?;
-        let (size, modes) = (reader.size(), Modes::of_metadata(reader.metadata()));
+        let (size, mut imported) = (reader.size(), Imported::of_metadata(reader.metadata()));
+        imported.modes = imported.modes.subtree(self.prefix.matches('/').count());
         if path.is_dir() {
             if size > 0 {
                 return Err(io::Error::other("its id ends in a slash, but it is not empty"));
             }
-            return self.target.create_dir(path, &modes).map(|()| Copied::EmptyDir);
+            return self.target.create_dir(path, &imported).map(|()| Copied::EmptyDir);
         }
-        if let Some(other) = self.block_under(id) {
+        if let Some(other) = blocks_under(self.ids, id).next() {
             return Err(io::Error::other(format!("block {other:?} needs a directory there")));
         }
-        self.target.write_file(path, &modes, |file| {
+        if imported.is_link {
+            let mut target = Vec::new();
+            reader.take(MAX_LINK_BYTES).read_to_end(&mut target)?;
+            return self.target.create_link(path, &imported, &target).map(|()| Copied::Link);
+        }
+        self.target.write_file(path, &imported, |file| {
             copy::out_of_block(&mut reader, size, file, &self.bar)
         })?;
         Ok(Copied::File(size))

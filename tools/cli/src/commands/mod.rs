@@ -2,14 +2,17 @@
 
 mod bench;
 mod compact;
+mod completions;
 mod doctor;
 mod export;
 mod get;
 mod import;
 mod ls;
+mod man;
 mod put;
 mod repair;
 mod rm;
+mod stat;
 mod stats;
 mod stream;
 mod verify;
@@ -20,6 +23,7 @@ pub enum Command {
     Get(get::Args),
     Rm(rm::Args),
     Ls(ls::Args),
+    Stat(stat::Args),
     Import(import::Args),
     Export(export::Args),
     Stats(stats::Args),
@@ -29,15 +33,19 @@ pub enum Command {
     Doctor(doctor::Args),
     Bench(bench::Args),
     Stream(stream::Args),
+    Completions(completions::Args),
+    Man(man::Args),
 }
 
 impl Command {
-    pub fn run(self, is_named_fio: bool) -> anyhow::Result<()> {
+    /// `program` describes the whole command line.
+    pub fn run(self, program: clap::Command, is_named_fio: bool) -> anyhow::Result<()> {
         match self {
             Self::Put(args) => put::run(args),
             Self::Get(args) => get::run(args),
             Self::Rm(args) => rm::run(args),
             Self::Ls(args) => ls::run(args),
+            Self::Stat(args) => stat::run(args),
             Self::Import(args) => import::run(args),
             Self::Export(args) => export::run(args),
             Self::Stats(args) => stats::run(args),
@@ -47,6 +55,8 @@ impl Command {
             Self::Doctor(args) => doctor::run(args),
             Self::Bench(args) => bench::run(args, is_named_fio),
             Self::Stream(args) => stream::run(args),
+            Self::Completions(args) => completions::run(args, program),
+            Self::Man(_) => man::run(program),
         }
     }
 }

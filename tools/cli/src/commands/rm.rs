@@ -1,5 +1,6 @@
 use anyhow::{Result, ensure};
 use blockyard::BlockId;
+use clap::builder::NonEmptyStringValueParser;
 
 use crate::output::{self, count};
 use crate::store::StoreArgs;
@@ -11,13 +12,17 @@ use crate::store::StoreArgs;
 #[command(after_help = "\
 Examples:
   blockyard rm --dir store report photos.tar
-  blockyard ls --dir store -0 logs/ | xargs -0r blockyard rm --dir store --")]
+  blockyard rm --dir store --prefix logs/")]
 pub struct Args {
     /// The blocks' ids
-    #[arg(value_name = "ID", required = true)]
+    #[arg(value_name = "ID", required_unless_present = "prefix")]
     ids: Vec<BlockId>,
 
-    /// Ignore ids that name no block
+    /// Remove every block whose id starts with this, in place of named ones
+    #[arg(long, conflicts_with = "ids", value_parser = NonEmptyStringValueParser::new())]
+    prefix: Option<String>,
+
+    /// Ignore ids, or a prefix, that name no block
     #[arg(short, long)]
     force: bool,
 
@@ -25,7 +30,13 @@ pub struct Args {
     store: StoreArgs,
 }
 
-pub fn run(Args { mut ids, force, store }: Args) -> Result<()> {
+pub fn run(Args { mut ids, prefix, force, store }: Args) -> Result<()> {
+    if let Some(prefix) = prefix {
+        let removed = store.open(|engine| Ok(engine.remove_prefix(&prefix)?))?;
+        ensure!(removed > 0 || force, "no block's id starts with {prefix:?}");
+        output::tell(format_args!("removed {}", count(removed, "block")));
+        return Ok(());
+    }
     ids.sort_unstable();
     ids.dedup();
     store.open(|engine| {

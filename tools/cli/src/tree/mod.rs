@@ -1,5 +1,6 @@
 //! Trees of files as blocks: what `import` and `export` share.
 
+pub mod imported;
 pub mod source;
 pub mod target;
 pub mod transfer;
@@ -11,6 +12,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use blockyard::Stats;
+
+/// A prefix as the folder that it stands for. It ends in a slash.
+pub fn parse_prefix(text: &str) -> Result<String, &'static str> {
+    let prefix = format!("{}/", text.strip_suffix('/').unwrap_or(text));
+    target::SafePath::new(&prefix)
+        .map_err(|_| "it must be a plain relative path, such as builds/7")?;
+    Ok(prefix)
+}
 
 /// The open store's own folders, which a tree must neither be read from nor written to.
 pub struct StoreFolders(Vec<(PathBuf, Metadata)>);

@@ -21,6 +21,7 @@ pub struct Entry {
 
 pub enum Kind {
     File,
+    Link,
     EmptyDir,
     /// It cannot be imported, for this reason.
     Unusable(String),
@@ -39,7 +40,7 @@ pub fn walk(tree: &Path, store: &StoreFolders) -> io::Result<impl Iterator<Item 
             dirs.truncate(entry.depth());
             let kind = match entry.file_type() {
                 kind if kind.is_file() => Kind::File,
-                kind if kind.is_symlink() => Kind::Unusable("it is a symbolic link".to_owned()),
+                kind if kind.is_symlink() => Kind::Link,
                 kind if !kind.is_dir() => {
                     Kind::Unusable("it is a pipe, socket or device".to_owned())
                 }

@@ -11,10 +11,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rustix::fs::{AtFlags, Mode, OFlags, chmodat, mkdirat, openat, renameat, syncfs, unlinkat};
+use rustix::fs::{
+    AtFlags, Mode, OFlags, Timespec, Timestamps, UTIME_OMIT, chmodat, mkdirat, openat, renameat,
+    symlinkat, syncfs, unlinkat, utimensat,
+};
 use rustix::io::Errno;
 
 use super::StoreFolders;
+use super::imported::Imported;
 use crate::modes::{Modes, kept_out_by, narrowed};
 
 /// `O_PATH` needs no permission to list the directory.
@@ -90,31 +94,59 @@ impl Target {
         Ok(Self { root, owns_root, store, dirs: Mutex::default() })
     }
 
-    pub fn create_dir(&self, path: SafePath, modes: &Modes) -> io::Result<()> {
-        self.parent_of(path, modes).map(drop)
+    pub fn create_dir(&self, path: SafePath, dir: &Imported) -> io::Result<()> {
+        set_time(&self.parent_of(path, &dir.modes)?.dir, ".", dir)
     }
 
-    /// Gives the file its name only once `fill` has succeeded. The rename replaces a link of that
-    /// name, hard or symbolic, rather than writing through it.
+    /// Gives the file its name only once `fill` has succeeded.
     pub fn write_file(
         &self,
         path: SafePath,
-        modes: &Modes,
+        file: &Imported,
         fill: impl FnOnce(&mut File) -> io::Result<()>,
     ) -> io::Result<()> {
-        let Parent { dir, mask } = self.parent_of(path, modes)?;
-        let draft = format!(".blockyard-{:016x}.part", fastrand::u64(..));
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let mut file =
-            File::from(openat(&dir, &draft, flags, Mode::from_raw_mode(modes.file & !mask))?);
-        let complete = || {
+        self.replace(path, file, |Parent { dir, mask }, draft| {
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            let mut file = File::from(openat(
+                dir,
+                draft,
+                flags,
+                Mode::from_raw_mode(file.modes.file & !mask),
+            )?);
             fill(&mut file)?;
             // NFS reports a failed write only here.
-            nix::unistd::close(file)?;
-            Ok(renameat(&dir, &draft, &dir, path.name)?)
+            Ok(nix::unistd::close(file)?)
+        })
+    }
+
+    /// The link may lead anywhere, since nothing here follows it.
+    pub fn create_link(&self, path: SafePath, link: &Imported, target: &[u8]) -> io::Result<()> {
+        self.replace(path, link, |parent, draft| Ok(symlinkat(target, &parent.dir, draft)?))
+    }
+
+    /// Has `make` create a draft, and renames that. The rename replaces a link of that name, hard or
+    /// symbolic, rather than writing through it.
+    fn replace(
+        &self,
+        path: SafePath,
+        imported: &Imported,
+        make: impl FnOnce(&Parent, &str) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let parent = self.parent_of(path, &imported.modes)?;
+        let (dir, draft) = (&parent.dir, format!(".blockyard-{:016x}.part", fastrand::u64(..)));
+        let complete = || {
+            make(&parent, &draft)?;
+            set_time(dir, &draft, imported)?;
+            match renameat(dir, &draft, dir, path.name) {
+                // An empty directory holds nothing to lose.
+                Err(Errno::ISDIR) if unlinkat(dir, path.name, AtFlags::REMOVEDIR).is_ok() => {
+                    Ok(renameat(dir, &draft, dir, path.name)?)
+                }
+                renamed => Ok(renamed?),
+            }
         };
         complete().inspect_err(|_| {
-            let _ = unlinkat(&dir, &draft, AtFlags::empty());
+            let _ = unlinkat(dir, &draft, AtFlags::empty());
         })
     }
 
@@ -196,6 +228,17 @@ impl Target {
             return Err(io::Error::other(format!("{name:?} is the store's own folder")));
         }
         Ok(dir)
+    }
+}
+
+fn set_time(dir: &File, name: &str, imported: &Imported) -> io::Result<()> {
+    let Some(last_modification) = imported.modified else { return Ok(()) };
+    let times =
+        Timestamps { last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT }, last_modification };
+    match utimensat(dir, name, &times, AtFlags::SYMLINK_NOFOLLOW) {
+        // Some filesystems have no times, and a directory that was there may be another user's.
+        Err(Errno::PERM | Errno::NOSYS | Errno::OPNOTSUPP) => Ok(()),
+        set => Ok(set?),
     }
 }
 

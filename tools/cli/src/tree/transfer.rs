@@ -46,6 +46,7 @@ pub trait Transfer: Sync {
 pub enum Copied {
     /// A file of this many bytes.
     File(u64),
+    Link,
     EmptyDir,
 }
 
@@ -53,6 +54,7 @@ pub enum Copied {
 pub struct Summary {
     files: AtomicU64,
     bytes: AtomicU64,
+    links: AtomicU64,
     empty_dirs: AtomicU64,
     skipped: AtomicU64,
     io_path: String,
@@ -136,17 +138,18 @@ impl Summary {
                 self.files.fetch_add(1, Relaxed);
                 self.bytes.fetch_add(size, Relaxed);
             }
-            Copied::EmptyDir => {
-                self.empty_dirs.fetch_add(1, Relaxed);
-            }
+            Copied::Link => _ = self.links.fetch_add(1, Relaxed),
+            Copied::EmptyDir => _ = self.empty_dirs.fetch_add(1, Relaxed),
         }
     }
 
     /// Says what was done, and fails if anything was skipped. `verb` is "import" or "export".
     pub fn report(self, verb: &str, started: Instant) -> Result<()> {
         let mut copied = count(self.files.into_inner(), "file");
-        if let dirs @ 1.. = self.empty_dirs.into_inner() {
-            copied = format!("{copied} and {}", count(dirs, "empty folder"));
+        for (number, noun) in [(self.links, "link"), (self.empty_dirs, "empty folder")] {
+            if let number @ 1.. = number.into_inner() {
+                copied = format!("{copied} and {}", count(number, noun));
+            }
         }
         let (bytes, seconds) =
             (size::show(self.bytes.into_inner()), started.elapsed().as_secs_f64());

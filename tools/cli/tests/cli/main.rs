@@ -8,6 +8,7 @@ mod host;
 mod in_use;
 mod limits;
 mod modes;
+mod operating;
 mod sandbox;
 mod stream;
 mod trees;

@@ -29,8 +29,7 @@ fn a_tree_comes_back_identical_under_any_shard_count() {
 fn import_names_all_that_it_skips() {
     let sandbox = Sandbox::new();
     sandbox.write("tree/good", "x");
-    symlink("good", sandbox.path("tree/link\u{1b}")).unwrap();
-    mkfifoat(CWD, sandbox.path("tree/pipe"), Mode::RWXU).unwrap();
+    mkfifoat(CWD, sandbox.path("tree/pipe\u{1b}"), Mode::RWXU).unwrap();
     sandbox.write(OsStr::from_bytes(b"tree/latin\xe9"), "x");
     sandbox.write(format!("tree/{}deep", format!("{}/", "d".repeat(250)).repeat(5)), "x");
     sandbox.write("tree/secret", "x");
@@ -48,9 +47,8 @@ fn import_names_all_that_it_skips() {
     let import = thread::scope(|scope| scope.spawn(unprivileged).join().unwrap());
     set_mode("tree/locked", 0o700).unwrap();
     import
-        .fails("could not import 6 items")
-        .says(r#""tree/link\u{1b}": it is a symbolic link"#)
-        .says(r#""tree/pipe": it is a pipe"#)
+        .fails("could not import 5 items")
+        .says(r#""tree/pipe\u{1b}": it is a pipe"#)
         .says(r#""tree/latin\xE9": its path is not UTF-8"#)
         .says(r#"/deep": the block id"#)
         .says(r#""tree/secret": Permission denied"#)
@@ -108,6 +106,57 @@ fn export_never_writes_outside_its_target() {
     }
     let names = ["..dots", "a", "a/b", "dir-link", "file-link", "hard-link", "plain"];
     assert_eq!(sandbox.names("out"), names);
+}
+
+#[test]
+fn links_and_times_come_back_and_no_link_is_followed() {
+    let sandbox = Sandbox::new();
+    let script = r#"
+        mkdir -p tree/empty outside; echo x > tree/file; ln -s file tree/link
+        ln -s "$PWD/outside" tree/out; ln -s "$(printf 'no/such\377')" tree/dangling
+        touch -h -d '1969-05-06 07:08:09.123456789' tree/*
+        blockyard import --dir s tree
+        blockyard export --dir s copy; blockyard export --dir s copy
+        show() { (cd $1; find . -mindepth 1 -printf '%p %y %l %T@\n' | sort); }
+        show tree > a; show copy > b; cmp a b
+        blockyard rm --dir s out; echo intruder | blockyard put --dir s out/through
+        blockyard export --dir s copy && exit 1; rmdir outside"#;
+    sandbox.shell(script).succeeds().says("imported 1 file and 3 links and 1 empty folder");
+}
+
+#[test]
+fn the_newest_import_decides_between_a_file_and_a_folder() {
+    let sandbox = Sandbox::new();
+    let forms = [
+        "mkdir tree/notes",
+        "echo 1 > tree/notes",
+        "mkdir tree/notes; echo 2 > tree/notes/a",
+        "ln -s elsewhere tree/notes",
+    ];
+    for (round, form) in forms.iter().enumerate() {
+        let script = format!(
+            "rm -rf tree; mkdir tree; {form}; blockyard import --dir s tree
+             blockyard export --dir s out{round}; diff -r --no-dereference tree out{round}"
+        );
+        sandbox.shell(&script).succeeds();
+    }
+    sandbox.run("export --dir s out0").succeeds().says("leaving out 2 blocks");
+    assert_eq!(sandbox.run("get --dir s notes/a").succeeds().stdout(), "2\n", "nothing is lost");
+}
+
+#[test]
+fn a_prefix_is_a_folder_in_the_store() {
+    let sandbox = Sandbox::new();
+    sandbox.write("one/a/b", "1");
+    sandbox.write("ten/c", "10");
+    sandbox.run("import --dir s --prefix v1 one").succeeds();
+    sandbox.run("import --dir s --prefix v10/ ten").succeeds();
+    assert_eq!(sandbox.run("ls --dir s").succeeds().stdout(), "v1/a/b\nv10/c\n");
+    sandbox.run("export --dir s --prefix v1 out").succeeds();
+    sandbox.assert_same_trees("one", "out");
+    sandbox.run("export --dir s --prefix v2 out").fails("no block's id starts with \"v2/\"");
+    let refused = sandbox.run("import --dir s --prefix ../v1 one").says("plain relative path");
+    assert_eq!(refused.0.status.code(), Some(2));
 }
 
 /// Runs a command, and returns the highest mark that its resident memory was seen to reach.
