@@ -15,6 +15,7 @@ const BLOCK: [u8; 100] = [7; 100];
 const MILLION: usize = 1_000_000;
 const BATCH: usize = 1000;
 const GETS: usize = 200_000;
+const PAGE: usize = 10;
 const REOPENS: usize = 3;
 
 /// Set in the process that measures a reopen, where the heap has no earlier garbage to reuse.
@@ -38,9 +39,12 @@ fn main() -> Result<()> {
         let put = nanos_each(MILLION, || put(&engine, blocks - MILLION..blocks))?;
         let get = nanos_each(GETS, || get(&engine, blocks))?;
         let miss = nanos_each(MILLION, || miss(&engine, blocks..blocks + MILLION))?;
+        let first_page = nanos_each(1, || list_pages(&engine, blocks, 1))? / 1e6;
+        let page = nanos_each(BATCH, || list_pages(&engine, blocks, BATCH))? / 1e3;
         engine.stop()?;
         stored = blocks;
         println!("{blocks} blocks: put {put:.0} ns, random get {get:.0} ns, miss {miss:.0} ns");
+        println!("  a page of {PAGE}: {first_page:.0} ms at first, and then {page:.0} µs");
         for _ in 0..REOPENS {
             let program = env::current_exe().expect("it is running");
             let status = Command::new(program).env(REOPEN_VARIABLE, dir.path()).status();
@@ -84,6 +88,15 @@ fn miss(engine: &Engine, absent: Range<usize>) -> Result<()> {
         for block in engine.get_many((first..first + BATCH).map(id)) {
             assert!(block?.is_none());
         }
+    }
+    Ok(())
+}
+
+fn list_pages(engine: &Engine, blocks: usize, pages: usize) -> Result<()> {
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..pages {
+        let page = engine.list_from("", &id(random.usize(..blocks / 2))).take(PAGE);
+        assert_eq!(page.collect::<Result<Vec<_>>>()?.len(), PAGE);
     }
     Ok(())
 }

@@ -41,7 +41,7 @@ fn rm_takes_a_prefix_but_not_an_empty_one() {
 #[test]
 fn bash_completes_an_option_and_the_manual_has_every_command() {
     let sandbox = Sandbox::new();
-    let complete = "source script; COMP_WORDS=(blockyard put --tt); COMP_CWORD=2
+    let complete = "source ./script; COMP_WORDS=(blockyard put --tt); COMP_CWORD=2
         _blockyard blockyard --tt put; echo ${COMPREPLY[@]}";
     let script = format!("blockyard completions bash > script; bash -c '{complete}'");
     assert_eq!(sandbox.shell(&script).succeeds().stdout(), "--ttl\n");

@@ -29,7 +29,7 @@ impl Trace {
                 break;
             }
             let at_line = || format!("line {number}");
-            let Some((key, size)) = fields(&line).with_context(at_line)? else { continue };
+            let [Some(key), size] = fields(&line).with_context(at_line)? else { continue };
             let is_name = |it: &[u8]| it.first().is_some_and(u8::is_ascii_alphabetic);
             if std::mem::take(&mut may_be_header)
                 && size.map_or(key.eq_ignore_ascii_case(b"key"), is_name)
@@ -62,18 +62,19 @@ impl Trace {
     }
 }
 
-/// A line's key and size, unless it is blank or a comment.
-fn fields(line: &[u8]) -> Result<Option<(&[u8], Option<&[u8]>)>> {
+/// A line's key and size. A blank line or a comment has neither.
+fn fields(line: &[u8]) -> Result<[Option<&[u8]>; 2]> {
     ensure!(!line.contains(&0), "this is binary or UTF-16; decompress it, or save it as UTF-8");
     let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
     ensure!(!text.contains(&b'\r'), "its lines end in CR alone; save it with LF or CRLF");
     ensure!(line.len() as u64 <= MAX_LINE_BYTES, "it is longer than {MAX_LINE_BYTES} bytes");
+    ensure!(!matches!(text, [b',' | b';', .., b'0'..=b'9']), "it has a size and no key");
     let fields = text.split(|byte| b" \t,;".contains(byte)).filter(|field| !field.is_empty());
     let mut fields =
         fields.map(|it| it.strip_prefix(b"\"").and_then(|it| it.strip_suffix(b"\"")).unwrap_or(it));
     match (fields.next(), fields.next(), fields.next()) {
-        _ if text.starts_with(b"#") => Ok(None),
-        (key, size, None) => Ok(key.map(|key| (key, size))),
+        _ if text.starts_with(b"#") => Ok([None; 2]),
+        (key, size, None) => Ok([key, size]),
         _ => bail!("it has more than two fields; a line is a key, and perhaps its size"),
     }
 }
@@ -104,6 +105,7 @@ mod tests {
         for (text, cause) in [
             ("a\nb c", "line 2: its second field is no size"),
             ("a 1 2", "line 1: it has more than two fields"),
+            (",12", "a size and no key"),
             ("a 1GiB", "line 1: a block may have"),
             ("a\0", "binary or UTF-16"),
             ("1\r2\r", "CR alone"),
