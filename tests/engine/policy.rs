@@ -84,7 +84,7 @@ fn what_the_policy_has_learnt_survives_a_clean_restart_with_any_shards() {
         }
         drop(engine);
         for shard in 0..2 {
-            let path = sandbox.join(&format!("blockyard-store/history.{shard}of2"));
+            let path = sandbox.join(format!("blockyard-store/history.{shard}of2"));
             let mut bytes = fs::read(&path).unwrap();
             damage(&mut bytes);
             fs::write(path, bytes).unwrap();

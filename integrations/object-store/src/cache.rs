@@ -32,7 +32,7 @@ pub struct CacheStats {
     pub loads: u64,
     /// Reads that went to the origin as they were, and cached nothing.
     pub bypasses: u64,
-    /// Operations that the engine failed, and parts that it did not keep. No caller saw an error.
+    /// Operations that the engine failed. No caller saw these errors.
     pub failures: u64,
 }
 
@@ -50,6 +50,8 @@ struct Counts {
     loads: AtomicU64,
     bypasses: AtomicU64,
     failures: AtomicU64,
+    /// The engine's own count, when it was last asked.
+    engine_errors: AtomicU64,
 }
 
 impl Cache {
@@ -149,7 +151,7 @@ impl Cache {
         {
             self.tolerate(self.engine.remove(&id).await);
         } else if matches!(self.engine.contains(&id).await, Ok(false)) {
-            self.count_failure(&"it did not keep a part");
+            self.note_unstored().await;
         }
         let piece = whole.slice(within.start as usize..within.end as usize);
         // A caller that keeps a footer should not keep the whole part alive.
@@ -239,6 +241,16 @@ impl Cache {
         };
         let parts = stream::iter(head.parts_of(&(0..head.meta.size)));
         parts.for_each_concurrent(REMOVALS_AT_ONCE, remove).await;
+    }
+
+    /// A load does not say why its block was not stored. An engine that has only evicted it, or turned it
+    /// away, has counted no error.
+    async fn note_unstored(&self) {
+        let Some(stats) = self.tolerate(self.engine.stats().await) else { return };
+        let errors = stats.shards.iter().map(|shard| shard.errors).sum();
+        if self.counts.engine_errors.fetch_max(errors, Relaxed) < errors {
+            self.count_failure(&"a part could not be stored");
+        }
     }
 
     /// The engine's failures are counted and logged, and never reach a caller.
