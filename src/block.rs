@@ -65,8 +65,9 @@ pub struct BlockStatus {
     pub version: Version,
 }
 
-/// Names one put of a block, for [`put_if_version`](crate::Engine::put_if_version). No other put in that
-/// store has it, even with the same bytes. Compaction and restarts leave it as it is.
+/// Names one put of a block, for [`put_if_version`](crate::Engine::put_if_version). No other put has
+/// it, even with the same bytes. Compaction leaves it as it is, and so does a restart if the block is on
+/// disk. Removing only the disk's copy of a block can change it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Version(pub(crate) Serial);
 

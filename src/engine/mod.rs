@@ -17,7 +17,7 @@ use std::any::Any;
 use std::fmt;
 use std::ops::RangeBounds;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicU64;
 
 use bytes::Bytes;
 use tracing::{Instrument, debug_span};
@@ -73,8 +73,8 @@ struct Inner {
 
     fetches: SingleFlight<Arc<dyn Any + Send + Sync>>,
     unroll_table: UnrollTable,
-    /// One listing is cheaper as a scan than by sorting every id.
-    has_listed_prefix: AtomicBool,
+    /// When a prefix was last listed, by the calendar.
+    listed_at: AtomicU64,
 }
 
 impl Drop for Inner {
@@ -192,8 +192,8 @@ impl Engine {
     }
 
     pub(crate) fn new(shared: Arc<Shared>, threads: Threads) -> Self {
-        let (fetches, unroll_table, has_listed_prefix) = Default::default();
-        Self(Arc::new(Inner { shared, threads, fetches, unroll_table, has_listed_prefix }))
+        let (fetches, unroll_table, listed_at) = Default::default();
+        Self(Arc::new(Inner { shared, threads, fetches, unroll_table, listed_at }))
     }
 
     /// With `blocks`, the caller's thread may wait for the device.

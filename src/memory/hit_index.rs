@@ -71,7 +71,7 @@ pub(crate) enum Accepted<T, W> {
 pub(crate) enum Queued {
     /// Its caller waits, so a read may still come before it.
     Awaited,
-    /// Its caller has gone on, so a read must queue behind it.
+    /// Its caller has gone on, or it has a condition, so a read must queue behind it.
     Detached,
 }
 

@@ -14,17 +14,27 @@ use crate::{BlockId, BlockStatus, Result};
 const FIRST_PAGE_LEN: usize = 16;
 const MAX_PAGE_LEN: usize = 512;
 
+/// Sorting every id pays only for listings that come this close together.
+const REPEAT_MILLIS: u64 = 60_000;
+/// Each page waits for the changes under way, so a longer listing is faster as one scan.
+const FEW_IDS: usize = 2048;
+
 impl Engine {
     /// The ids that start with `prefix`, sorted. It has every block that exists throughout the call, and
     /// may have those that are put or removed meanwhile.
     ///
-    /// The first call with a prefix looks at every id. Later ones cost what [`list_from`](Self::list_from)
-    /// does.
+    /// It looks at every id, unless it follows another call with a prefix within a minute and finds few.
+    /// It then costs what [`list_from`](Self::list_from) does.
     pub async fn list(&self, prefix: &str) -> Result<Vec<BlockId>> {
-        match !prefix.is_empty() && self.0.has_listed_prefix.swap(true, Relaxed) {
-            true => self.list_from(prefix, "").map_ok(|(id, _)| id).try_collect().await,
-            false => self.list_in(prefix, Tier::Both).await,
+        let now = self.shared().calendar.now();
+        if !prefix.is_empty() && now < self.0.listed_at.swap(now, Relaxed) + REPEAT_MILLIS {
+            let few = self.list_from(prefix, "").map_ok(|(id, _)| id).take(FEW_IDS);
+            let ids: Vec<_> = few.try_collect().await?;
+            if ids.len() < FEW_IDS {
+                return Ok(ids);
+            }
         }
+        self.list_in(prefix, Tier::Both).await
     }
 
     /// The blocks whose ids start with `prefix`, in the order of their bytes, from `first` on. It has

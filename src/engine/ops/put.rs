@@ -119,7 +119,10 @@ impl Engine {
         options: PutOptions,
         when_present: WhenPresent,
     ) -> Put {
-        self.shared().queue_put(target, options, when_present, Queued::Awaited)
+        // Its version may expire or be evicted after the check, and no read may see that before the put.
+        let is_conditional = matches!(when_present, WhenPresent::ReplaceVersion(_));
+        let kind = if is_conditional { Queued::Detached } else { Queued::Awaited };
+        self.shared().queue_put(target, options, when_present, kind)
     }
 
     pub(crate) fn route_put(

@@ -194,9 +194,7 @@ impl WriteOps<'_> {
     /// Removes a block, or with `only` just that version of it.
     pub async fn remove(&self, target: &Target, tier: Tier, only: Option<Serial>) -> Result<bool> {
         let _guard = self.shard.locks.lock(target.hash).await;
-        if only.is_some()
-            && self.shard.version_of(target).is_some_and(|current| Some(current) != only)
-        {
+        if only.is_some() && self.shard.version_of(target) != only {
             return Ok(false);
         }
         self.shard.shared.loads[self.shard.index].void(target.id.as_str());

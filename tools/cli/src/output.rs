@@ -64,13 +64,29 @@ pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
 /// `text` itself if it is harmless, and otherwise quoted and escaped. Text that starts with a quote
 /// is quoted too, so that no two texts look the same.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    let breaks_or_reorders_lines = |c| matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    if text.starts_with('"') || text.chars().any(|c| c.is_control() || breaks_or_reorders_lines(c))
-    {
+    if text.starts_with('"') || text.chars().any(steers_terminal) {
         format!("{text:?}").into()
     } else {
         text.into()
     }
+}
+
+/// The same JSON, with escapes for the characters that serde_json leaves and a terminal would act on.
+pub fn printable_json(json: impl Display) -> String {
+    let mut escaped = String::new();
+    for c in json.to_string().chars() {
+        match c != '\n' && steers_terminal(c) {
+            true => escaped += &format!("\\u{:04x}", u32::from(c)),
+            false => escaped.push(c),
+        }
+    }
+    escaped
+}
+
+/// Whether it is a control character, or breaks or reorders lines.
+fn steers_terminal(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// [`printable`] for a path.

@@ -247,7 +247,7 @@ fn replay(trace: &Path, args: &Args) -> Result<()> {
     let file = args.open_output()?;
     let replays = Replays::run(trace, args.job_options(), &args.store, args.report.is_some())?;
     if args.has_format(Format::Json) || args.has_format(Format::JsonWithBins) {
-        write(file.as_ref(), format!("{:#}", replays.json()))?;
+        write(file.as_ref(), output::printable_json(format_args!("{:#}", replays.json())))?;
     }
     if args.has_format(Format::Normal) {
         write(file.as_ref(), replays.text())?;

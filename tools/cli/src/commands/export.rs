@@ -51,7 +51,7 @@ pub fn run(Args { out, prefix, store }: Args) -> Result<()> {
         let (stats, mut ids) = (engine.stats()?, engine.list(prefix)?);
         ensure!(prefix.is_empty() || !ids.is_empty(), "no block's id starts with {prefix:?}");
         let replaced = replaced_blocks(engine, &ids);
-        ids.retain(|id| id != prefix && !replaced.contains(id));
+        ids.retain(|id| !replaced.contains(id));
         if !replaced.is_empty() {
             let blocks = count(replaced.len() as u64, "block");
             output::tell(format_args!("leaving out {blocks} that a later import has replaced"));
@@ -95,11 +95,18 @@ fn blocks_under<'a>(
 
 /// Where a file and a folder have one name, the blocks of whichever was imported earlier.
 fn replaced_blocks(engine: &Engine, ids: &[BlockId]) -> HashSet<BlockId> {
-    let imported_at = |id| Imported::of_metadata(&engine.metadata(id).ok()??).imported_at;
+    let imported_at = |id| {
+        engine
+            .metadata(id)
+            .map(|metadata| Imported::of_metadata(&metadata.unwrap_or_default()).imported_at)
+    };
     let mut replaced = HashSet::new();
     for id in ids.iter().filter(|id| blocks_under(ids, id).next().is_some()) {
-        let folder = blocks_under(ids, id).map(imported_at).max().flatten();
-        match (imported_at(id), folder) {
+        let folder = blocks_under(ids, id)
+            .try_fold(None, |newest, id| imported_at(id).map(|it| it.max(newest)));
+        // A damaged block may be the newest, so then none is left out, and the copy reports it.
+        let (Ok(file), Ok(folder)) = (imported_at(id), folder) else { continue };
+        match (file, folder) {
             (file, Some(folder)) if file < Some(folder) => _ = replaced.insert(id.clone()),
             (Some(file), folder) if Some(file) > folder => {
                 replaced.extend(blocks_under(ids, id).cloned())

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use blockyard::{BlockId, BlockStatus};
 
 use crate::describe;
-use crate::output::{self, count, printable};
+use crate::output::{self, count, printable, printable_json};
 use crate::store::StoreArgs;
 
 /// List block ids, sorted, one a line
@@ -55,7 +55,7 @@ fn print_blocks(blocks: &[(BlockId, BlockStatus)], json: bool) -> Result<()> {
     let mut out = output::stdout();
     for (id, status) in blocks {
         if json {
-            writeln!(out, "{}", describe::as_json(id, status))?;
+            writeln!(out, "{}", printable_json(describe::as_json(id, status)))?;
         } else {
             let expiry = describe::expiry(status).unwrap_or("-".to_owned());
             writeln!(out, "{:width$}  {expiry:20}  {}", status.size, printable(id.as_str()))?;

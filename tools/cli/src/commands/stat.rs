@@ -1,7 +1,7 @@
 use anyhow::{Context, Result};
 use blockyard::BlockId;
 
-use crate::output::{self, printable};
+use crate::output::{self, printable, printable_json};
 use crate::store::StoreArgs;
 use crate::{describe, size};
 
@@ -31,7 +31,7 @@ pub fn run(Args { id, json, store }: Args) -> Result<()> {
     if json {
         let mut fields = describe::as_json(&id, &status);
         (fields["metadata"], fields["metadata_hex"]) = (text.into(), hex.into());
-        return Ok(output::print(format_args!("{fields:#}"))?);
+        return Ok(output::print(printable_json(format_args!("{fields:#}")))?);
     }
     let lines = [
         format!("id        {}", printable(id.as_str())),

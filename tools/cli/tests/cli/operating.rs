@@ -22,6 +22,10 @@ fn ls_and_stat_show_size_and_expiry() {
     let stat: Value = serde_json::from_str(&stat).unwrap();
     assert!(stat["size"] == 1 && stat["metadata_hex"].as_str().unwrap().starts_with("6d6f64653d"));
     sandbox.run("stat --dir s absent").fails("there is no block \"absent\"");
+    sandbox.store_ids(&["\u{9b}2J\u{202e}"]);
+    for line in ["ls --dir s --json", "stat --dir s --json \u{9b}2J\u{202e}"] {
+        assert!(sandbox.run(line).succeeds().prints(r"\u009b2J\u202e").stdout().is_ascii());
+    }
     for ttl in ["5", "0s"] {
         sandbox.run(&format!("put --dir s --ttl {ttl} z file")).says("a time above 0 with a unit");
     }

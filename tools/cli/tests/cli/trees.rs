@@ -142,6 +142,8 @@ fn the_newest_import_decides_between_a_file_and_a_folder() {
     }
     sandbox.run("export --dir s out0").succeeds().says("leaving out 2 blocks");
     assert_eq!(sandbox.run("get --dir s notes/a").succeeds().stdout(), "2\n", "nothing is lost");
+    sandbox.damage(b"elsewhere");
+    sandbox.run("export --dir s damaged").fails("skipped \"notes\"");
 }
 
 #[test]
@@ -155,6 +157,9 @@ fn a_prefix_is_a_folder_in_the_store() {
     sandbox.run("export --dir s --prefix v1 out").succeeds();
     sandbox.assert_same_trees("one", "out");
     sandbox.run("export --dir s --prefix v2 out").fails("no block's id starts with \"v2/\"");
+    let script = "mkdir -pm 700 two/secret two/full; touch two/full/a; blockyard import --dir s --prefix a/b two
+        for it in secret full; do blockyard export --dir s --prefix a/b/$it $it; stat -c %a $it; done";
+    assert_eq!(sandbox.shell(script).succeeds().stdout(), "700\n700\n");
     let refused = sandbox.run("import --dir s --prefix ../v1 one").says("plain relative path");
     assert_eq!(refused.0.status.code(), Some(2));
 }
