@@ -52,6 +52,16 @@ fn hot_blocks_survive_a_scan_of_ten_quotas_at_every_level() {
 }
 
 #[test]
+fn one_read_keeps_a_block_in_memory_through_a_flood_of_puts() {
+    let (sandbox, read) = (Sandbox::new(), BLOCKS / 4..BLOCKS / 2);
+    let engine = open(cache(&sandbox, QUOTA));
+    put_blocks(&engine, 0..read.end, SIZE, MemoryOnly);
+    load(&engine, read.clone(), MemoryOnly);
+    put_blocks(&engine, scan(3), SIZE, MemoryOnly);
+    assert_eq!([kept(&engine, 0..read.start), kept(&engine, read.clone())], [0, read.len()]);
+}
+
+#[test]
 fn any_other_store_evicts_the_least_recently_used() {
     let sandbox = Sandbox::new();
     let engine = open(sandbox.scratch().memory(QUOTA as u64));
