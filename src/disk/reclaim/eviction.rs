@@ -10,7 +10,7 @@ use futures_lite::future::yield_now;
 
 use super::compaction::{Compactor, Parts};
 use super::reaper::Reaper;
-use super::victims::{Candidates, OldestDead};
+use super::victims::Candidates;
 use crate::disk::context::Context;
 use crate::disk::index::{BlockIndex, Candidate, Front, weight};
 use crate::disk::log::Log;
@@ -127,7 +127,10 @@ impl Evictor {
                 segment.staged.wait_for_none().await;
             }
         }
-        self.purge_for_tombstones().await?;
+        let most = self.index.queues.evictable_bytes() / TOMBSTONE_FRACTION;
+        if let Some(victim) = Candidates::of(&self.ctx).keeping_tombstones(most) {
+            self.compactor.compact_or_skip(&victim).await?;
+        }
         let (queues, mut step) = (&self.index.queues, 0);
         let lap = queues.begin_eviction(|| copies.misses());
         while step <= 3 * lap
@@ -157,20 +160,6 @@ impl Evictor {
             }
         }
         Ok(false)
-    }
-
-    /// Compacts the segment with the oldest dead put, if tombstones have piled up. One dead put in
-    /// a hot segment makes every later tombstone necessary.
-    async fn purge_for_tombstones(&self) -> Result<()> {
-        self.ctx.forget_deleted_segments();
-        let (oldest, segments) = (OldestDead::of(&self.ctx), self.ctx.all_segments());
-        let needed: u64 = segments.iter().map(|it| oldest.kept(it) - it.live_bytes.get()).sum();
-        match segments.iter().find(|it| oldest.is_in(it) && self.ctx.may_compact(it)) {
-            Some(victim) if needed > self.index.queues.evictable_bytes() / TOMBSTONE_FRACTION => {
-                self.compactor.compact_or_skip(victim).await
-            }
-            _ => Ok(()),
-        }
     }
 
     /// Evicts the cold packed blocks of `segment`, if there are enough. Returns `true` if it did.

@@ -260,7 +260,11 @@ impl Reclaimer {
             && !self.seal(self.log.writers(), is_wasteful).await?
             && !self.seal_survivors().await?
         {
-            return self.compactor.merge_for_space().await;
+            let all: u64 = self.ctx.all_segments().iter().map(|segment| segment.len.get()).sum();
+            return match Candidates::of(&self.ctx).keeping_tombstones(all / GAIN_FRACTION) {
+                Some(victim) => self.compactor.compact_or_skip(&victim).await,
+                None => self.compactor.merge_for_space().await,
+            };
         }
         match most_gainful() {
             Some(victim) => self.compactor.compact_or_skip(&victim).await,

@@ -102,6 +102,14 @@ impl<'a> Candidates<'a> {
         gains.max_by_key(|(gain, _)| *gain).map(|(_, segment)| segment.clone())
     }
 
+    /// The segment with the oldest dead put, if tombstones that are still needed take over `bytes`. One dead
+    /// put in a segment that is otherwise alive makes every later tombstone necessary.
+    pub fn keeping_tombstones(&self, bytes: u64) -> Option<Rc<Segment>> {
+        let segments = self.ctx.segments.borrow();
+        let needed: u64 = segments.iter().map(|(_, it)| self.kept(it) - it.live_bytes.get()).sum();
+        self.segments.iter().find(|it| needed > bytes && self.oldest.is_in(it)).cloned()
+    }
+
     /// Small segments in `dir` that are worth merging. None is more than half of them all, so a record is
     /// copied only as often as its segment can double.
     pub fn small_segments(mut self, dir: usize) -> Vec<Rc<Segment>> {
