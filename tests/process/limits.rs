@@ -99,7 +99,8 @@ fn the_default_budget_fits_a_limit_on_address_space_or_data() {
             let limit = memory_figure(used) + 1024 * MIB;
             let stats =
                 with_limit(resource, limit, || assert_works(Config::new().dir(dir).scratch()));
-            assert!(stats.memory_budget <= 256 << 20);
+            // What is in use varies: a thread that is starting maps twice its heap for a moment.
+            assert!(stats.memory_budget <= limit as u64 / 4, "{} of {limit}", stats.memory_budget);
         }
     });
 }
