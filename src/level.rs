@@ -1,8 +1,12 @@
 //! Where a put keeps its block, and what it attaches to it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+
+use crate::Compression;
+use crate::compression::Compressed;
 
 /// Where a block is kept.
 ///
@@ -65,6 +69,10 @@ pub struct PutOptions {
     pub(crate) shape: Bytes,
     /// The store is a cache, and writes the block to disk only if it earns that.
     pub(crate) needs_admission: bool,
+    /// `None` leaves it to the store.
+    pub(crate) compression: Option<Compression>,
+    /// The block's form on disk, if its caller's thread has made that.
+    pub(crate) compressed: Option<Arc<Compressed>>,
 }
 
 impl PutOptions {
@@ -104,6 +112,13 @@ impl PutOptions {
     #[must_use]
     pub fn protected(mut self) -> Self {
         self.is_protected = true;
+        self
+    }
+
+    /// Compresses the block on disk in this way, whatever the [store's](crate::Config::compression) is.
+    #[must_use]
+    pub fn compression(mut self, compression: Compression) -> Self {
+        self.compression = Some(compression);
         self
     }
 

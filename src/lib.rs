@@ -24,6 +24,7 @@ mod barrier;
 mod block;
 mod block_id;
 mod cache;
+mod compression;
 mod disk;
 mod engine;
 mod error;
@@ -58,6 +59,7 @@ pub use block::{Block, BlockStatus, Version};
 pub use block_id::{BlockId, BlockKind};
 pub use bytes::Bytes;
 pub use cache::Cache;
+pub use compression::Compression;
 pub use engine::{
     BlockReader, BlockStream, BlockWriter, Computed, Config, Engine, IoMode, PendingPut, Pinning,
     ShardTask, SyncMode, Verification, blocking,
@@ -68,9 +70,10 @@ pub use level::{MemoryMode, PutOptions, StorageLevel};
 pub use size::parse_size;
 pub use stats::Stats;
 
-/// Runs the examples of the README and of the pages on typed values and caching as tests.
+/// Runs the examples of the README and of the pages on typed values, caching and compression as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/values.md")]
 #[doc = include_str!("../docs/cache.md")]
+#[doc = include_str!("../docs/compression.md")]
 struct Readme;

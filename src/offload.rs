@@ -61,8 +61,9 @@ pub(crate) fn hosts_callers() -> bool {
 pub(crate) async fn off_shard<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T> {
-    let panicked =
-        |_| Error::new(ErrorKind::Panicked, "a value's serializer or destructor panicked");
+    let panicked = |_| {
+        Error::new(ErrorKind::Panicked, "a value's serializer or destructor, or a codec, panicked")
+    };
     on_pool(work).await.map_err(panicked)
 }
 

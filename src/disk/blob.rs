@@ -16,8 +16,10 @@ use super::format::{Serial, body, names};
 use super::placement::Slot;
 use super::space::Allotment;
 use crate::arena::{PAGE, Piece};
+use crate::compression::{Codec, Encoder, Encoding};
 use crate::io::{OpenMode, Written};
 use crate::limits::{MAX_BLOCK_BYTES, shard_share};
+use crate::offload::off_shard;
 use crate::{Error, ErrorKind, Result};
 
 /// The largest write. Each is a whole number of checksum chunks.
@@ -134,10 +136,10 @@ impl BlobFiles {
         self.place_in(self.ctx.settings.placement.slot(id), name)
     }
 
-    pub async fn create(&self, id: &str) -> Result<FileWriter> {
+    pub async fn create(&self, id: &str, codec: Option<Codec>) -> Result<FileWriter> {
         let (ctx, slot) = (&self.ctx, self.ctx.settings.placement.slot(id));
         ctx.check_changeable()?;
-        let create = async |slot| self.create_in(slot).await;
+        let create = async |slot| self.create_in(slot, codec).await;
         ctx.with_reclaim(async || ctx.dirs.with_failover(slot, &create).await).await
     }
 
@@ -145,7 +147,7 @@ impl BlobFiles {
         (slot.dir, slot.folder(&self.ctx.dirs.roots[slot.dir].path).join(names::blob_file(name)))
     }
 
-    async fn create_in(&self, slot: Slot) -> Result<FileWriter> {
+    async fn create_in(&self, slot: Slot, codec: Option<Codec>) -> Result<FileWriter> {
         let ctx = &self.ctx;
         ctx.dirs.check_in_place(slot.dir)?;
         if !self.ready_slots.borrow().contains(&slot) {
@@ -164,6 +166,7 @@ impl BlobFiles {
             ctx,
             permits,
             own,
+            encoder: codec.map(Encoder::new),
             crcs: Vec::new(),
             partial: None,
             writes: VecDeque::new(),
@@ -178,6 +181,7 @@ pub(crate) struct FileWriter {
     permits: Arc<Semaphore>,
     /// The file's `size` counts only the bytes that have been submitted.
     own: BlobFile,
+    encoder: Option<Encoder>,
     crcs: Vec<u32>,
     /// A buffer that is not full yet, and the number of bytes in it.
     partial: Option<(Piece, usize)>,
@@ -185,7 +189,29 @@ pub(crate) struct FileWriter {
 }
 
 impl FileWriter {
+    /// After a failure the writer must be dropped.
     pub async fn append(&mut self, mut data: impl Buf) -> Result<()> {
+        let Some(mut encoder) = self.encoder.take() else { return self.append_payload(data).await };
+        while data.has_remaining() {
+            let part = data.copy_to_bytes(data.chunk().len().min(WRITE_BYTES));
+            if encoder.pass_raw(&part) {
+                self.append_payload(part).await?;
+                continue;
+            }
+            let encode = move || {
+                encoder.push(part);
+                encoder
+            };
+            encoder = off_shard(encode).await?;
+            // Only whole chunks are passed on, so that a caller that stalls holds no write buffer.
+            let rest = encoder.output.split_off(encoder.output.len() / CHUNK * CHUNK);
+            self.append_payload(&std::mem::replace(&mut encoder.output, rest)[..]).await?;
+        }
+        self.encoder = Some(encoder);
+        Ok(())
+    }
+
+    async fn append_payload(&mut self, mut data: impl Buf) -> Result<()> {
         let partial_len = self.partial.as_ref().map_or(0, |(_, len)| *len);
         self.reserve(self.own.size + (partial_len + data.remaining()) as u64).await?;
         while data.has_remaining() {
@@ -209,7 +235,7 @@ impl FileWriter {
     }
 
     /// Takes the file at `source` as the whole block, reading it once. It is moved into place, or
-    /// across filesystems copied.
+    /// across filesystems copied. The writer has no codec.
     pub async fn absorb(&mut self, source: &Path) -> Result<()> {
         let ctx = self.ctx.clone();
         // Its writer has most likely left it in the page cache.
@@ -248,8 +274,15 @@ impl FileWriter {
         Ok(())
     }
 
-    /// Completes the file, durably if the store is persistent, and gives its chunks' CRCs.
-    pub(super) async fn finish(mut self) -> Result<(BlobFile, Vec<u32>)> {
+    /// Completes the file, durably if the store is persistent, and gives its chunks' CRCs and its encoding.
+    pub(super) async fn finish(mut self) -> Result<(BlobFile, Vec<u32>, Option<Encoding>)> {
+        let (rest, encoding) = match self.encoder.take() {
+            Some(encoder) => off_shard(move || encoder.finish()).await?,
+            None => Default::default(),
+        };
+        if !rest.is_empty() {
+            self.append_payload(&rest[..]).await?;
+        }
         if let Some((buffer, len)) = self.partial.take() {
             self.send(buffer, len).await?;
         }
@@ -267,7 +300,7 @@ impl FileWriter {
         if !file.is_at(&own.path) {
             return Err(ctx.dirs.fail_as_deleted(own.dir));
         }
-        Ok((own, crcs))
+        Ok((own, crcs, encoding))
     }
 
     /// Direct writes that extend a file run one at a time, so its space is reserved ahead of them.

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use super::placement::Placement;
+use crate::Compression;
+use crate::compression::Codec;
 
 /// A segment is at most this fraction of a log writer's share of the quota, so that the open
 /// segments take a small part of it.
@@ -25,6 +27,7 @@ pub(crate) struct DiskSettings {
     pub create_if_missing: bool,
     pub placement: Placement,
     pub pack_below: u64,
+    pub compression: Compression,
     /// The size that suits the quota at open, and the most that any quota allows.
     pub segment_size: u64,
     pub max_segment_size: u64,
@@ -49,6 +52,11 @@ pub(crate) struct DiskSettings {
 }
 
 impl DiskSettings {
+    /// The codec for a put that has `chosen` one, or has left that to the store.
+    pub fn codec(&self, chosen: Option<Compression>) -> Option<Codec> {
+        chosen.unwrap_or(self.compression).codec()
+    }
+
     pub fn least_quota(&self) -> u64 {
         self.placement.writers() as u64 * MIN_QUOTA_BYTES_PER_LOG_WRITER
     }

@@ -21,7 +21,9 @@ use super::pacer::Pacer;
 use super::segment::Hold;
 use super::settings::Durability;
 use super::space::Priority;
-use crate::{BlockId, Error, ErrorKind, Result, StorageLevel};
+use crate::compression::{Compressed, Encoding, compress};
+use crate::offload::off_shard;
+use crate::{BlockId, Compression, Error, ErrorKind, Result, StorageLevel};
 
 /// Blob files written at once for blocks that are already in hand. Each takes a descriptor.
 const FILE_PUTS: usize = 8;
@@ -50,6 +52,16 @@ pub(crate) struct Attributes<'a> {
     pub is_protected: bool,
     /// The version that the block has already, if it comes from memory.
     pub version: Option<Serial>,
+    /// `None` leaves it to the store.
+    pub compression: Option<Compression>,
+    /// The block's form on disk, if that has been made already.
+    pub compressed: Option<&'a Compressed>,
+}
+
+impl Attributes<'_> {
+    pub(super) fn extension(self, encoding: Option<Encoding>) -> Extension {
+        Extension { is_protected: self.is_protected, has_shape: !self.shape.is_empty(), encoding }
+    }
 }
 
 impl Writer {
@@ -67,7 +79,7 @@ impl Writer {
         &self,
         name: impl Into<Name<'a>>,
         attributes: Attributes<'_>,
-        data: impl Buf,
+        data: impl Buf + Clone + Send + 'static,
     ) -> Result<Staged<'a>> {
         let (name, size) = (name.into(), data.remaining() as u64);
         // A cache's segments shrink with its quota.
@@ -80,7 +92,7 @@ impl Writer {
                     None => None,
                 };
                 let _descriptor = self.file_puts.acquire().await;
-                let mut writer = self.blobs.create(name.id).await?;
+                let mut writer = self.create_file(name.id, attributes.compression).await?;
                 writer.append(data).await?;
                 self.stage_file(name, attributes, writer).await
             })
@@ -96,11 +108,19 @@ impl Writer {
         &self,
         name: Name<'a>,
         attributes: Attributes<'_>,
-        data: impl Buf,
+        data: impl Buf + Clone + Send + 'static,
     ) -> Result<Staged<'a>> {
+        let made = match self.ctx.settings.codec(attributes.compression) {
+            Some(codec) if attributes.compressed.is_none() => {
+                let data = data.clone();
+                Box::pin(off_shard(move || compress(codec, data))).await?
+            }
+            _ => None,
+        };
         let metadata = join_metadata(attributes.shape, attributes.metadata);
-        let put = self.draft(name, data.remaining() as u64, attributes, &metadata);
-        self.append(name, Some(put), attributes.version, self.packer(data, &metadata)).await
+        let (payload, encoding) = payload_of(data, attributes.compressed.or(made.as_ref()));
+        let put = self.draft(name, (payload.remaining() as u64, encoding), attributes, &metadata);
+        self.append(name, Some(put), attributes.version, self.packer(payload, &metadata)).await
     }
 
     /// Stages a put whose caller has [claimed](super::Claims::claim) its space in `dir`, and has returned.
@@ -113,11 +133,12 @@ impl Writer {
     ) -> Staged<'a> {
         let (name, log_writer) = (id.into(), &self.log.changes[dir]);
         let metadata = join_metadata(attributes.shape, attributes.metadata);
-        let put = self.draft(name, data.len() as u64, attributes, &metadata);
+        let (payload, encoding) = payload_of(data, attributes.compressed);
+        let put = self.draft(name, (payload.remaining() as u64, encoding), attributes, &metadata);
         let mut record = record_of(name, Serial::default(), Some(put));
         log_writer.redeem(&record).await;
         record.version = self.ctx.next_serial();
-        let hold = Hold::for_staging(log_writer.push(&mut record, self.packer(data, &metadata)));
+        let hold = Hold::for_staging(log_writer.push(&mut record, self.packer(payload, &metadata)));
         self.renew_grant(log_writer);
         self.note_change();
         Staged::of(record, Some(hold))
@@ -175,8 +196,12 @@ impl Writer {
         Ok(())
     }
 
-    pub async fn create_file(&self, id: impl AsRef<str>) -> Result<FileWriter> {
-        self.blobs.create(id.as_ref()).await
+    pub async fn create_file(
+        &self,
+        id: impl AsRef<str>,
+        compression: Option<Compression>,
+    ) -> Result<FileWriter> {
+        self.blobs.create(id.as_ref(), self.ctx.settings.codec(compression)).await
     }
 
     pub async fn stage_file<'a>(
@@ -186,10 +211,13 @@ impl Writer {
         writer: FileWriter,
     ) -> Result<Staged<'a>> {
         let name = name.into();
-        let (mut file, crcs) = writer.finish().await?;
+        let (mut file, crcs, encoding) = writer.finish().await?;
         let metadata = join_metadata(attributes.shape, attributes.metadata);
         let unsummed = Some(FileRef { name: file.name, table_checksum: 0 });
-        let put = Put { file: unsummed, ..self.draft(name, file.size, attributes, &metadata) };
+        let put = Put {
+            file: unsummed,
+            ..self.draft(name, (file.size, encoding), attributes, &metadata)
+        };
         let staged = self.append(name, Some(put), attributes.version, |body, record| {
             let seed = self.ctx.dirs.seed(record.version);
             if let Some(put) = &mut record.put {
@@ -392,12 +420,26 @@ impl Writer {
     }
 
     /// A put's header before it has a place and checksums. `metadata` includes the shape.
-    fn draft(&self, name: Name<'_>, size: u64, attributes: Attributes<'_>, metadata: &[u8]) -> Put {
-        let Attributes { level, shape, expires_at, is_protected, .. } = attributes;
+    fn draft(
+        &self,
+        name: Name<'_>,
+        (size, encoding): (u64, Option<Encoding>),
+        attributes: Attributes<'_>,
+        metadata: &[u8],
+    ) -> Put {
+        let Attributes { level, expires_at, .. } = attributes;
         let expires_at = expires_at.map(|expiry| self.index.calendar.to_system_clock(expiry));
-        let extension = Extension { is_protected, has_shape: !shape.is_empty() }.if_needed(name.id);
+        let extension = attributes.extension(encoding).if_needed(name.id);
         let metadata_len = metadata.len() as u16;
         Put { offset: 0, size, metadata_len, checksum: 0, level, file: None, expires_at, extension }
+    }
+}
+
+/// The bytes that go to disk: `compressed` if there is one, and otherwise `data`.
+fn payload_of(data: impl Buf, compressed: Option<&Compressed>) -> (impl Buf, Option<Encoding>) {
+    match compressed {
+        Some(it) => (data.take(0).chain(&it.payload[..]), Some(it.encoding)),
+        None => (data.take(usize::MAX).chain(&[][..]), None),
     }
 }
 

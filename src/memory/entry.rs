@@ -14,7 +14,7 @@ use super::stamp;
 use super::values::Values;
 use crate::arena::{Arena, ArenaArc, Piece, Pieces};
 use crate::serial::Serial;
-use crate::{BlockId, BlockKind, MemoryMode, PutOptions, StorageLevel};
+use crate::{BlockId, BlockKind, Compression, MemoryMode, PutOptions, StorageLevel};
 
 /// The bytes of an entry's places in the index and the order of eviction.
 const ORDER_OVERHEAD: usize = 64;
@@ -51,6 +51,7 @@ struct Fields {
     slot: AtomicU32,
     is_protected: bool,
     needs_admission: bool,
+    compression: Option<Compression>,
     /// Pays for everything but the payload's pages, for as long as a reader holds the entry.
     charge: Charge,
 }
@@ -113,6 +114,8 @@ pub(crate) struct Label<'a> {
     pub is_protected: bool,
     /// A cache writes it to disk only if it earns that.
     pub needs_admission: bool,
+    /// How it is compressed on disk. `None` leaves that to the store.
+    pub compression: Option<Compression>,
 }
 
 /// The memory that a new block needs.
@@ -148,6 +151,7 @@ impl<'a> Label<'a> {
             expires_at,
             is_protected,
             needs_admission,
+            compression: options.compression,
         }
     }
 
@@ -186,6 +190,7 @@ impl Entry {
             slot: 0.into(),
             is_protected: label.is_protected,
             needs_admission: label.needs_admission,
+            compression: label.compression,
             charge: contents.charge,
         };
         Self(ArenaArc::new(fields, &[label.shape, label.metadata, label.id.as_bytes()], piece))
@@ -224,6 +229,7 @@ impl Entry {
             expires_at: self.expires_at(),
             is_protected: self.0.is_protected,
             needs_admission: self.0.needs_admission,
+            compression: self.0.compression,
         }
     }
 

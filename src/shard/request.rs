@@ -17,7 +17,9 @@ use crate::memory::{
 use crate::serial::Serial;
 use crate::single_flight::Validity;
 use crate::stats::{Finding, Latency, ShardStats};
-use crate::{Block, BlockId, BlockStatus, Error, ErrorKind, PutOptions, Result, StorageLevel};
+use crate::{
+    Block, BlockId, BlockStatus, Compression, Error, ErrorKind, PutOptions, Result, StorageLevel,
+};
 
 pub(crate) type Reply<T> = oneshot::Sender<Result<T>>;
 
@@ -57,7 +59,7 @@ pub(crate) enum Request {
 
     Open(Target, Reply<Option<Opened>>),
     ReadOpened(Arc<Handle>, Range<u64>, Reply<Block>),
-    BeginUpload(Target, StorageLevel, Reply<Arc<Handle>>),
+    BeginUpload(Target, StorageLevel, Option<Compression>, Reply<Arc<Handle>>),
     Append(Arc<Handle>, Bytes, Reply<()>),
     CommitUpload(Arc<Handle>, Put, Reply<bool>),
     /// The last reference to a handle with this key is gone.

@@ -16,7 +16,7 @@ use crate::disk::{Attributes, Copies, DiskStore, Found, Serial, Store};
 use crate::io::{Clock, Io, Root};
 use crate::memory::{Entry, Label, MemoryStore};
 use crate::stats::ShardStats;
-use crate::{BlockStatus, Error, ErrorKind, Result};
+use crate::{BlockStatus, Error, ErrorKind, PutOptions, Result};
 
 /// The state that every part of one shard uses.
 pub(super) struct Shard {
@@ -167,8 +167,23 @@ impl Shard {
 
 /// What the disk keeps of a label.
 pub(super) fn attributes(label: Label<'_>) -> Attributes<'_> {
-    let Label { level, metadata, shape, expires_at, is_protected, .. } = label;
-    Attributes { level, metadata, shape, expires_at, is_protected, version: None }
+    let Label { level, metadata, shape, expires_at, is_protected, compression, .. } = label;
+    let (version, compressed) = (None, None);
+    Attributes {
+        level,
+        metadata,
+        shape,
+        expires_at,
+        is_protected,
+        version,
+        compression,
+        compressed,
+    }
+}
+
+/// The same for a put whose caller may have compressed it.
+pub(super) fn attributes_of_put<'a>(label: Label<'a>, options: &'a PutOptions) -> Attributes<'a> {
+    Attributes { compressed: options.compressed.as_deref(), ..attributes(label) }
 }
 
 impl Drop for Shard {

@@ -131,16 +131,7 @@ mod tests {
 
     fn value(number: usize) -> State {
         let level = StorageLevel::DiskOnly;
-        Some(Value {
-            number,
-            len: 1,
-            metadata_len: 0,
-            level,
-            ttl: None,
-            is_mortal: false,
-            is_protected: false,
-            shape_len: 0,
-        })
+        Some(Value { number, len: 1, level, ..Value::default() })
     }
 
     fn put(began: u64, ended: u64, number: usize) -> Event {

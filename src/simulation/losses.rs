@@ -31,7 +31,7 @@ impl Aftermath<'_> {
             manifests.clone().any(|(path, _)| self.machine.read_file(&path).get(16) == Some(&2));
         let is_extended = |value: Value| value.is_protected || value.shape_len > 0;
         assert!(
-            !is_upgraded || self.model.values().any(|it| is_extended(it.1)),
+            !is_upgraded || self.model.values().any(|it| is_extended(it.1) || it.1.is_text),
             "it was upgraded for nothing"
         );
         let needs_upgrade =

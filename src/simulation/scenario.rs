@@ -8,7 +8,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::io::sim::{Fault, Step};
-use crate::{Config, StorageLevel, SyncMode};
+use crate::{Compression, Config, StorageLevel, SyncMode};
 
 /// A budget that no scenario fills, so nothing may be evicted.
 pub(super) const AMPLE_MEMORY: u64 = 256 << 20;
@@ -16,6 +16,9 @@ pub(super) const AMPLE_MEMORY: u64 = 256 << 20;
 /// The largest is past what a writer buffers, and past one write to a blob file.
 const SIZES: [Range<usize>; 7] =
     [0..1, 1..200, 200..5000, 4096..4097, 5000..30_000, 60_000..200_000, 1 << 20..5 << 19];
+
+pub(super) const COMPRESSIONS: [Compression; 3] =
+    [Compression::None, Compression::Lz4, Compression::Zstd];
 
 #[derive(Debug)]
 pub(super) struct Scenario {
@@ -54,6 +57,8 @@ pub(super) struct Scenario {
     pub ttls: Vec<Option<Duration>>,
     /// The chances that a put is protected and that it has a shape. Either needs format 2.
     pub extensions: f32,
+    /// The store's own, or `None` if no put compresses either.
+    pub compression: Option<Compression>,
     /// Whether callers set the time of day back.
     pub rewinds_clock: bool,
 }
@@ -240,6 +245,7 @@ impl Scenario {
             extensions: pick(random, &[0.0, 0.0, 0.03, 0.5]),
             rewinds_clock,
             random: random.fork(),
+            compression: Some(pick(random, &COMPRESSIONS)).filter(|_| random.u8(..3) == 0),
         }
     }
 
@@ -252,6 +258,7 @@ impl Scenario {
             .direct_io(layout.direct_io)
             .pack_below(layout.pack_below)
             .segment_size(layout.segment_size)
+            .compression(self.compression.unwrap_or_default())
             .memory(self.memory);
         let limited = if self.is_cache { Config::cache } else { Config::disk_quota };
         let config = self.quota(layout).into_iter().fold(config, limited);

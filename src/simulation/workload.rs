@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 
 use super::history::{Seen, State};
 use super::model::{Model, Ticket};
-use super::scenario::{Action, Layout, Scenario, pick};
+use super::scenario::{Action, COMPRESSIONS, Layout, Scenario, pick};
 use super::value::Value;
 use crate::io::sim::Machine;
 use crate::limits::{MAX_METADATA_BYTES, MAX_SHAPE_BYTES, MIN_MEMORY_BYTES};
@@ -472,8 +472,12 @@ impl Client<'_> {
         let is_protected = is_extended() && (id == 0 || !self.scenario.is_cache);
         let shape_len =
             if is_extended() { pick(&mut self.random, &[1, 30, MAX_SHAPE_BYTES]) } else { 0 };
-        let draft =
+        let mut draft =
             Value { len, metadata_len, level, ttl, is_protected, shape_len, ..Value::default() };
+        if self.scenario.compression.is_some() {
+            draft.is_text = self.random.u8(..4) > 0;
+            draft.compression = self.random.bool().then(|| pick(&mut self.random, &COMPRESSIONS));
+        }
         self.model.borrow_mut().new_value(id, draft)
     }
 

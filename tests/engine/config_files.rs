@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use blockyard::{Config, IoMode, Pinning, SyncMode};
+use blockyard::{Compression, Config, IoMode, Pinning, SyncMode};
 
 #[track_caller]
 fn assert_reads(text: &str, expected: Config) {
@@ -26,6 +26,7 @@ fn every_key_sets_what_its_method_sets() {
         retire_dirs = ["/c", "/d"]
         io = "blocking"
         direct_io = false
+        compression = "LZ4"
         sub_dirs = 7
         pack_below = 0
         segment_size = "1MiB"
@@ -46,6 +47,7 @@ fn every_key_sets_what_its_method_sets() {
         .retire_dir("/d")
         .io(IoMode::Blocking)
         .direct_io(false)
+        .compression(Compression::Lz4)
         .sub_dirs(7)
         .pack_below(0)
         .segment_size(1 << 20)

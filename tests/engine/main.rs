@@ -5,6 +5,7 @@ mod bad_config;
 mod bad_requests;
 mod cache;
 mod cancellation;
+mod compression;
 mod config_files;
 mod damage;
 mod direct;

@@ -10,7 +10,7 @@ use super::{FORMAT_VERSION, crc32c};
 
 const MAGIC: &[u8; 8] = b"BYstore\0";
 
-/// The set of codecs that this release reads and writes.
+/// A later release may add codecs to the format's own, and say so with a bit for each.
 const NO_CODECS: u16 = 0;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -5,6 +5,7 @@ use bytes::{Buf, BufMut};
 use super::body::{Layout, SHAPE_PREFIX_LEN};
 use super::{Seed, Serial};
 use crate::arena::PAGE;
+use crate::compression::{Codec, Encoding};
 use crate::limits::{MAX_BLOCK_BYTES, MAX_ID_BYTES, MAX_METADATA_BYTES, MAX_SHAPE_BYTES};
 use crate::{BlockKind, StorageLevel};
 
@@ -19,8 +20,9 @@ const KNOWN_FLAGS: u8 = PUT | INTERNAL | CACHEABLE | BLOB | EXPIRES | EXTENDED |
 
 const PROTECTED: u8 = 1;
 const SHAPED: u8 = 1 << 1;
-/// The extension's upper half names a codec. A store that uses one says so in its manifest.
-const KNOWN_EXTENSIONS: u8 = PROTECTED | SHAPED;
+/// The extension's upper half is the number of a codec, or 0.
+const CODEC_SHIFT: u32 = 4;
+const KNOWN_EXTENSIONS: u8 = PROTECTED | SHAPED | u8::MAX << CODEC_SHIFT;
 
 const LONG_FIELDS: Widths = Widths { id_len: 2, epoch: 4, counter: 8, size: 8, metadata_len: 2 };
 const SHORT_FIELDS: Widths = Widths { id_len: 1, epoch: 2, counter: 6, size: 2, metadata_len: 0 };
@@ -54,10 +56,16 @@ impl Widths {
         FLAGS_LEN + self.id_len + self.epoch + self.counter + id.len()
     }
 
-    fn put_len(&self, id: &str, packed: bool, expires: bool, extended: bool) -> usize {
+    fn put_len(
+        &self,
+        id: &str,
+        packed: bool,
+        expires: bool,
+        extension: Option<Extension>,
+    ) -> usize {
         let optional = usize::from(!packed) * BLOB_LEN
             + usize::from(expires) * EXPIRY_LEN
-            + usize::from(extended);
+            + extension.map_or(0, |it| 1 + usize::from(it.encoding.is_some()) * self.size);
         self.tombstone_len(id) + PUT_LEN + self.size + self.metadata_len + optional
     }
 }
@@ -85,6 +93,7 @@ pub(in crate::disk) struct Record<'a> {
 pub(in crate::disk) struct Put {
     /// Where the body starts in the segment.
     pub offset: u32,
+    /// The length of the payload, which is the block's size unless it is compressed.
     pub size: u64,
     pub metadata_len: u16,
     pub checksum: u32,
@@ -102,16 +111,24 @@ pub(in crate::disk) struct Extension {
     pub is_protected: bool,
     /// The metadata in the body starts with the shape of the block's values.
     pub has_shape: bool,
+    /// How the payload is compressed, if it is.
+    pub encoding: Option<Encoding>,
 }
 
 impl Extension {
     /// `None` if a record of format 1 says the same.
     pub fn if_needed(self, id: &str) -> Option<Self> {
-        (self.has_shape || self.is_protected != is_protected(id, None)).then_some(self)
+        (self.has_shape || self.encoding.is_some() || self.is_protected != is_protected(id, None))
+            .then_some(self)
     }
 }
 
 impl Put {
+    /// The size of the block as its readers get it.
+    pub fn block_size(&self) -> u64 {
+        self.extension.and_then(|it| it.encoding).map_or(self.size, |encoding| encoding.size)
+    }
+
     pub fn layout(&self) -> Layout {
         Layout {
             size: self.size,
@@ -149,10 +166,10 @@ pub(in crate::disk) fn footprint(
     id: &str,
     layout: Layout,
     expires: bool,
-    extended: bool,
+    extension: Option<Extension>,
     is_short: bool,
 ) -> u64 {
-    let header = Widths::of(is_short).put_len(id, layout.packed, expires, extended);
+    let header = Widths::of(is_short).put_len(id, layout.packed, expires, extension);
     let body = if layout.is_aligned() { layout.len().next_multiple_of(PAGE) } else { layout.len() };
     (HEADER_COPIES * header + body) as u64
 }
@@ -176,7 +193,9 @@ impl<'a> Record<'a> {
         fits(self.id.len() as u64, id_len)
             && fits(self.version.epoch.into(), epoch)
             && fits(self.version.counter, counter)
-            && self.put.is_none_or(|put| fits(put.size, size) && put.metadata_len == 0)
+            && self.put.is_none_or(|put| {
+                fits(put.size.max(put.block_size()), size) && put.metadata_len == 0
+            })
     }
 
     pub fn encoded_len(&self) -> usize {
@@ -184,7 +203,7 @@ impl<'a> Record<'a> {
         self.put.map_or(
             widths.tombstone_len(self.id),
             |Put { file, expires_at, extension, .. }| {
-                widths.put_len(self.id, file.is_none(), expires_at.is_some(), extension.is_some())
+                widths.put_len(self.id, file.is_none(), expires_at.is_some(), extension)
             },
         )
     }
@@ -195,13 +214,9 @@ impl<'a> Record<'a> {
 
     pub fn footprint(&self) -> u64 {
         match self.put {
-            Some(put @ Put { expires_at, extension, .. }) => footprint(
-                self.id,
-                put.layout(),
-                expires_at.is_some(),
-                extension.is_some(),
-                self.is_short,
-            ),
+            Some(put @ Put { expires_at, extension, .. }) => {
+                footprint(self.id, put.layout(), expires_at.is_some(), extension, self.is_short)
+            }
             None => (HEADER_COPIES * self.encoded_len()) as u64,
         }
     }
@@ -233,8 +248,10 @@ impl<'a> Record<'a> {
             if let Some(expires_at) = put.expires_at {
                 out.put_u64_le(expires_at);
             }
-            if let Some(Extension { is_protected, has_shape }) = put.extension {
-                out.put_u8(flag(PROTECTED, is_protected) | flag(SHAPED, has_shape));
+            if let Some(Extension { is_protected, has_shape, encoding }) = put.extension {
+                let codec = encoding.map_or(0, |it| (it.codec as u8) << CODEC_SHIFT);
+                out.put_u8(flag(PROTECTED, is_protected) | flag(SHAPED, has_shape) | codec);
+                encoding.inspect(|it| out.put_uint_le(it.size, widths.size));
             }
         }
         out.put_slice(self.id.as_bytes());
@@ -276,7 +293,7 @@ fn decode_put(flags: u8, input: &mut &[u8]) -> Option<Put> {
     let widths = Widths::of(flags & SHORT != 0);
     let mut put = Put {
         offset: input.try_get_u32_le().ok()?,
-        size: input.try_get_uint_le(widths.size).ok().filter(|&size| size <= MAX_BLOCK_BYTES)?,
+        size: input.try_get_uint_le(widths.size).ok()?,
         metadata_len: input.try_get_uint_le(widths.metadata_len).ok()? as u16,
         checksum: input.try_get_u32_le().ok()?,
         level: if flags & CACHEABLE == 0 {
@@ -299,15 +316,24 @@ fn decode_put(flags: u8, input: &mut &[u8]) -> Option<Put> {
     }
     if flags & EXTENDED != 0 {
         let bits = input.try_get_u8().ok().filter(|bits| bits & !KNOWN_EXTENSIONS == 0)?;
-        put.extension =
-            Some(Extension { is_protected: bits & PROTECTED != 0, has_shape: bits & SHAPED != 0 });
+        let encoding = match bits >> CODEC_SHIFT {
+            0 => None,
+            number => {
+                let size = input.try_get_uint_le(widths.size).ok()?;
+                Some(Encoding { codec: Codec::from_number(number)?, size })
+            }
+        };
+        let (is_protected, has_shape) = (bits & PROTECTED != 0, bits & SHAPED != 0);
+        put.extension = Some(Extension { is_protected, has_shape, encoding });
     }
     let has_shape = put.extension.is_some_and(|extension| extension.has_shape);
     let most_metadata =
         MAX_METADATA_BYTES + usize::from(has_shape) * (SHAPE_PREFIX_LEN + MAX_SHAPE_BYTES);
     let is_within_limits = usize::from(put.metadata_len) <= most_metadata
-        && (put.file.is_some() || put.size < MAX_PACKED_BYTES);
-    is_within_limits.then_some(put)
+        && put.block_size()
+            <= if put.file.is_some() { MAX_BLOCK_BYTES } else { MAX_PACKED_BYTES - 1 };
+    let encoding = put.extension.and_then(|extension| extension.encoding);
+    (is_within_limits && encoding.is_none_or(|it| it.fits(put.size))).then_some(put)
 }
 
 #[cfg(test)]
@@ -339,6 +365,10 @@ mod tests {
 
     #[test]
     fn every_optional_field_survives() {
+        let extension = |size| {
+            let encoding = Some(Encoding { codec: Codec::Zstd, size });
+            Some(Extension { is_protected: true, has_shape: true, encoding })
+        };
         let put = Put {
             offset: 4096,
             size: MAX_BLOCK_BYTES,
@@ -347,13 +377,13 @@ mod tests {
             level: StorageLevel::MemoryAndDisk,
             file: Some(FileRef { name: VERSION, table_checksum: 8 }),
             expires_at: Some(1 << 41),
-            extension: Some(Extension { is_protected: true, has_shape: true }),
+            extension: extension(MAX_BLOCK_BYTES),
         };
         let (namespace, is_short) = (Namespace::Internal, false);
         let record = Record { id: "é", namespace, version: VERSION, put: Some(put), is_short };
         assert_eq!(encoded(&record)[0], KNOWN_FLAGS & !SHORT);
 
-        let small = Put { size: u16::MAX.into(), metadata_len: 0, ..put };
+        let small = Put { size: 9, metadata_len: 0, extension: extension(u16::MAX.into()), ..put };
         let (id, version) = (&"x".repeat(255), Serial { epoch: 0xffff, counter: (1 << 48) - 1 });
         let short = Record { id, version, put: Some(small), is_short: true, ..record };
         assert!(short.can_be_short());
@@ -362,6 +392,7 @@ mod tests {
             Record { version: Serial { epoch: 1 << 16, ..version }, ..short },
             Record { version: Serial { counter: 1 << 48, ..version }, ..short },
             Record { put: Some(Put { size: 1 << 16, ..small }), ..short },
+            Record { put: Some(Put { extension: extension(1 << 16), ..small }), ..short },
             Record { put: Some(Put { metadata_len: 1, ..small }), ..short },
         ] {
             assert!(!too_large.can_be_short(), "{too_large:?}");

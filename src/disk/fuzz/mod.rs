@@ -1,5 +1,6 @@
 //! Fuzz targets for the format. Each computes the checksums itself, to reach what lies behind them.
 
+mod compressed;
 mod segment;
 
 use bytes::BufMut;
@@ -11,6 +12,7 @@ use super::format::page::{CAPACITY, Catalog, Head, Kind};
 use super::format::{Extension, FileRef, Namespace, Put, Record, Seed, Serial, journal};
 use super::index::{Location, Name, unpack};
 use crate::arena::PAGE;
+use crate::compression::{Codec, Encoding};
 use crate::fuzzing::target::{Target, take, take_counted};
 use crate::limits::{MAX_BLOCK_BYTES, MAX_ID_BYTES, MAX_METADATA_BYTES};
 use crate::{BlockId, BlockKind, StorageLevel};
@@ -19,6 +21,7 @@ pub(crate) const TARGETS: &[Target] = &[
     Target { name: "records", check: records, seeds: || vec![sample_records()] },
     Target { name: "page", check: page, seeds: page_seeds },
     Target { name: "body", check: body, seeds: body_seeds },
+    Target { name: "compressed", check: compressed::check, seeds: compressed::seeds },
     Target { name: "manifest", check: manifest, seeds: manifest_seeds },
     Target { name: "journal", check: journal, seeds: journal_seeds },
     Target { name: "file_names", check: file_names, seeds: file_name_seeds },
@@ -38,10 +41,11 @@ fn records(input: &[u8]) {
         assert_eq!(catalog.push(record).len(), record.encoded_len());
         assert!(record.footprint() > record.body_len() as u64);
         let Some(put) = &record.put else { continue };
-        assert!(put.size <= MAX_BLOCK_BYTES);
+        assert!(put.block_size() <= MAX_BLOCK_BYTES);
         assert!(usize::from(put.metadata_len) <= MAX_METADATA_BYTES || put.extension.is_some());
         let location = Location::new(record, 0, put);
         assert_eq!((location.version, location.extension()), (record.version, put.extension));
+        assert_eq!(location.encoded(Location::decode), location);
         assert_eq!(location.footprint(record.id), record.footprint());
         assert_eq!((location.layout(), location.level()), (put.layout(), put.level));
     }
@@ -84,7 +88,8 @@ fn sample_put(layout: Layout, checksum: u32) -> Put {
 fn sample_records() -> Vec<u8> {
     let packed = sample_put(Layout { size: 100, metadata_len: 3, packed: true }, 0);
     let file = Some(FileRef { name: SERIAL, table_checksum: 0 });
-    let extension = Some(Extension { is_protected: true, has_shape: true });
+    let encoding = Some(Encoding { codec: Codec::Lz4, size: 1 << 31 });
+    let extension = Some(Extension { is_protected: true, has_shape: true, encoding });
     let filed = Put { file, extension, expires_at: Some(1 << 41), size: 1 << 30, ..packed };
     let mut bytes = Vec::new();
     for (id, put) in [("é", None), ("rdd_1_2", Some(packed)), (&"x".repeat(1000), Some(filed))] {

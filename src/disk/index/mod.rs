@@ -156,7 +156,7 @@ impl BlockIndex {
 
     /// A block's size, level, expiry and version, even if its expiry has passed.
     pub fn describe(&self, id: &BlockId) -> Option<(u64, StorageLevel, Option<u64>, Serial)> {
-        self.locate(id.into()).map(|it| (it.layout().size, it.level(), it.expires_at, it.version))
+        self.locate(id.into()).map(|it| (it.size, it.level(), it.expires_at, it.version))
     }
 
     /// Whether it still has a block that has expired.
@@ -302,7 +302,7 @@ impl BlockIndex {
                 segment.live_bytes.update(|bytes| bytes + record.footprint());
                 if is_users {
                     self.blocks.update(|blocks| blocks + 1);
-                    self.payload_bytes.update(|bytes| bytes + put.size);
+                    self.payload_bytes.update(|bytes| bytes + put.block_size());
                 }
                 let mut new = Location::new(record, segment.key, put);
                 // A block that is only moved keeps its expiry, however the clock has been set since.
@@ -331,7 +331,7 @@ impl BlockIndex {
         }
         if is_users {
             self.blocks.update(|blocks| blocks - 1);
-            self.payload_bytes.update(|bytes| bytes - old.layout().size);
+            self.payload_bytes.update(|bytes| bytes - old.size);
         }
         if segment.phase.get() == Phase::Stuck && segment.live_bytes.get() == 0 {
             segment.phase.set(Phase::Sealed);

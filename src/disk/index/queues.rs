@@ -301,5 +301,5 @@ fn hash(id: &str) -> u32 {
 
 /// The space that a block takes, in its segment and its own file.
 pub(in crate::disk) fn weight(id: &str, layout: Layout) -> u64 {
-    footprint(id, layout, false, false, false) + if layout.packed { 0 } else { layout.size }
+    footprint(id, layout, false, None, false) + if layout.packed { 0 } else { layout.size }
 }

@@ -212,7 +212,7 @@ fn check_chunks(data: &[u8], sums: &[u8], start: usize, seed: Seed, path: &Path)
 }
 
 /// The chunks that `range` touches: none if it is empty.
-fn chunks_of(range: &Range<u64>) -> Range<usize> {
+pub(super) fn chunks_of(range: &Range<u64>) -> Range<usize> {
     if range.is_empty() {
         0..0
     } else {

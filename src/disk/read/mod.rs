@@ -8,6 +8,7 @@
 //! for them and for recovery.
 
 mod body;
+mod compressed;
 mod limiter;
 pub(super) mod scan;
 mod view;
@@ -18,7 +19,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 pub(crate) use self::body::Loaded;
-use self::body::{Body, PART_BYTES, PARTS_IN_FLIGHT, Source, Window};
+use self::body::{Body, PART_BYTES, PARTS_IN_FLIGHT, Source, Window, chunks_of};
+use self::compressed::Decoder;
 use self::limiter::ReadLimiter;
 use self::scan::SegmentReader;
 pub(crate) use self::view::{DiskView, Located};
@@ -55,11 +57,13 @@ pub(crate) struct Lease {
     /// The metadata and shape, with no bytes.
     pub head: Loaded,
     sums: Vec<u8>,
+    /// Where its chunks lie, if it is compressed.
+    offsets: Vec<u64>,
 }
 
 impl Found {
     pub fn size(&self) -> u64 {
-        self.location.layout().size
+        self.location.size
     }
 
     pub fn level(&self) -> StorageLevel {
@@ -91,6 +95,15 @@ impl Reader {
 
     /// Reads `range`, which lies within the block, and the metadata.
     pub async fn read(&self, found: &Found, range: Range<u64>) -> Result<Loaded> {
+        let read = |range| self.read_payload(found, range);
+        let path = found.blob.as_ref().map_or(&found.hold.segment.file.path, |blob| &blob.path);
+        match Decoder::new(&self.body(found.location), path, read) {
+            None => read(range).await,
+            Some(decoder) => Box::pin(decoder.read(range)).await,
+        }
+    }
+
+    async fn read_payload(&self, found: &Found, range: Range<u64>) -> Result<Loaded> {
         let (body, segment) = (self.body(found.location), (self, &*found.hold.segment));
         let Some(blob) = &found.blob else {
             return body.read_packed(&segment, range).await.map_err(|it| self.explain(found, it));
@@ -108,13 +121,29 @@ impl Reader {
     pub async fn lease(&self, found: &Found) -> Result<Option<Lease>> {
         let Some(blob) = found.blob.clone() else { return Ok(None) };
         let (location, segment) = (found.location, (self, &*found.hold.segment));
-        let trailer = self.body(location).read_trailer(&segment, &(0..found.size())).await;
+        let body = self.body(location);
+        let trailer = body.read_trailer(&segment, &(0..location.layout().size)).await;
         let (head, sums) = trailer.map_err(|error| self.explain(found, error))?;
-        Ok(Some(Lease { location, blob, head, sums }))
+        let lease = Lease { location, blob, head, sums, offsets: Vec::new() };
+        let read = |range| self.read_leased_payload(&lease, range);
+        let offsets = match Decoder::new(&body, &lease.blob.path, read) {
+            None => Vec::new(),
+            Some(decoder) => decoder.offsets(&chunks_of(&(0..location.size))).await?,
+        };
+        Ok(Some(Lease { offsets, ..lease }))
     }
 
+    /// `range` is not empty.
     pub async fn read_leased(&self, lease: &Lease, range: Range<u64>) -> Result<Loaded> {
-        let Lease { location, blob, head, sums } = lease;
+        let read = |range| self.read_leased_payload(lease, range);
+        match Decoder::new(&self.body(lease.location), &lease.blob.path, read) {
+            None => read(range).await,
+            Some(it) => it.read_at(&lease.offsets[chunks_of(&range).start..], range).await,
+        }
+    }
+
+    async fn read_leased_payload(&self, lease: &Lease, range: Range<u64>) -> Result<Loaded> {
+        let Lease { location, blob, head, sums, .. } = lease;
         let sums = &sums[range.start as usize / CHUNK * SUM_LEN..];
         let pieces = self.body(*location).read_blob(&(self, &**blob), sums, range).await;
         Ok(Loaded { pieces: pieces.map_err(|it| self.explain_blob(blob, it))?, ..head.clone() })

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use tokio::sync::Semaphore;
 
 use super::body::{Body, Loaded, Source, Window};
+use super::compressed::Decoder;
 use crate::disk::context::Context;
 use crate::disk::dirs::Directories;
 use crate::disk::file_cache::Readable;
@@ -88,22 +89,30 @@ impl DiskView {
         let body =
             Body { location, seed: self.dirs.seed(location.version), buffers: &self.buffers };
         let segment = CallerSource { view: self, file: block.segment.as_ref()?, io, read_bytes };
-        let (loaded, dir) = match &block.blob {
-            None => (body.read_packed(&segment, range).await.ok()?, segment.file.1),
-            Some(file) => {
-                let (head, sums) = Box::pin(body.read_trailer(&segment, &range)).await.ok()?;
-                let blob = CallerSource { file, ..segment };
-                let pieces = Box::pin(body.read_blob(&blob, &sums, range)).await.ok()?;
-                (Loaded { pieces, ..head }, file.1)
-            }
+        let blob = block.blob.as_ref().map(|file| CallerSource { file, ..segment });
+        let read = |range| read_payload(&body, &segment, blob.as_ref(), range);
+        let loaded = match Decoder::new(&body, segment.path(), read) {
+            None => read(range).await,
+            Some(decoder) => Box::pin(decoder.read(range)).await,
         };
-        Some((loaded, dir, read_bytes.load(Relaxed)))
+        Some((loaded.ok()?, blob.unwrap_or(segment).file.1, read_bytes.load(Relaxed)))
     }
+}
+
+async fn read_payload(
+    body: &Body<'_>,
+    segment: &CallerSource<'_>,
+    blob: Option<&CallerSource<'_>>,
+    range: Range<u64>,
+) -> Result<Loaded> {
+    let Some(blob) = blob else { return body.read_packed(segment, range).await };
+    let (head, sums) = Box::pin(body.read_trailer(segment, &range)).await?;
+    Ok(Loaded { pieces: Box::pin(body.read_blob(blob, &sums, range)).await?, ..head })
 }
 
 impl Located {
     pub fn size(&self) -> u64 {
-        self.location.layout().size
+        self.location.size
     }
 
     pub fn is_packed(&self) -> bool {

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::Compression;
+
 const CACHE_SYNC_INTERVAL: Duration = Duration::from_secs(1);
 
 /// As long as Kubernetes gives a process to stop.
@@ -33,6 +35,7 @@ pub struct Config {
     pub(crate) memory: Option<u64>,
     pub(crate) io: IoMode,
     pub(crate) direct_io: bool,
+    pub(crate) compression: Compression,
     pub(crate) sub_dirs: Option<usize>,
     pub(crate) pack_below: u64,
     pub(crate) segment_size: u64,
@@ -117,6 +120,7 @@ impl Default for Config {
             memory: None,
             io: IoMode::Auto,
             direct_io: true,
+            compression: Compression::None,
             sub_dirs: None,
             pack_below: 4 << 20,
             segment_size: 64 << 20,
@@ -335,6 +339,13 @@ impl Config {
     /// Whether to use `O_DIRECT` where the filesystem has it (the default), or the page cache.
     pub fn direct_io(mut self, direct: bool) -> Self {
         self.direct_io = direct;
+        self
+    }
+
+    /// How blocks are compressed on disk, unless a put [says otherwise](crate::PutOptions::compression).
+    /// The default is not at all. It may change between opens, and blocks that are stored stay as they are.
+    pub fn compression(mut self, compression: Compression) -> Self {
+        self.compression = compression;
         self
     }
 

@@ -10,7 +10,7 @@ use serde::de::value::SeqAccessDeserializer;
 use serde::de::{self, Deserializer, SeqAccess, Unexpected, Visitor};
 
 use super::builder::{Config, IoMode, Pinning, SyncMode};
-use crate::parse_size;
+use crate::{Compression, parse_size};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table of settings")]
@@ -34,6 +34,7 @@ struct Settings {
     retire_dirs: Vec<Typed<Dir>>,
     io: Option<Typed<IoMode>>,
     direct_io: Option<bool>,
+    compression: Option<Typed<Compression>>,
     sub_dirs: Option<usize>,
     pack_below: Option<Typed<Size>>,
     segment_size: Option<Typed<Size>>,
@@ -92,6 +93,7 @@ impl Settings {
             .with(self.retire_dirs.into_iter().map(path), Config::retire_dir)
             .with(self.io.map(|it| it.0), Config::io)
             .with(self.direct_io, Config::direct_io)
+            .with(self.compression.map(|it| it.0), Config::compression)
             .with(self.sub_dirs, Config::sub_dirs)
             .with(bytes(self.pack_below), Config::pack_below)
             .with(bytes(self.segment_size), Config::segment_size)
@@ -209,6 +211,19 @@ impl Spelling for IoMode {
             "auto" => Some(Self::Auto),
             "uring" | "io_uring" => Some(Self::Uring),
             "blocking" => Some(Self::Blocking),
+            _ => None,
+        }
+    }
+}
+
+impl Spelling for Compression {
+    const EXPECTED: &str = r#""none", "lz4" or "zstd""#;
+
+    fn from_text(text: &str) -> Option<Self> {
+        match &*word(text) {
+            "none" => Some(Self::None),
+            "lz4" => Some(Self::Lz4),
+            "zstd" | "zstandard" => Some(Self::Zstd),
             _ => None,
         }
     }

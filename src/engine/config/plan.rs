@@ -116,6 +116,7 @@ impl Plan {
             create_if_missing: config.create_if_missing && !config.read_only,
             placement: Placement { dirs, sub_dirs, shards },
             pack_below: config.pack_below,
+            compression: config.compression,
             max_file_size: host.file_size,
             segment_size: config.segment_size,
             max_segment_size: config.segment_size.min(largest_segment),

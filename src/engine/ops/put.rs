@@ -9,11 +9,16 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use tracing::{Instrument, debug_span};
 
+use crate::compression::compress;
 use crate::engine::{Engine, send_routed};
 use crate::limits::{MAX_BLOCK_BYTES, MAX_METADATA_BYTES};
 use crate::memory::Queued;
+use crate::offload::on_shard_thread;
 use crate::shard::{Answer, DirectPut, Mailbox, Put, Request, Target, Weight, WhenPresent};
-use crate::{Error, PutOptions, Result};
+use crate::{Compression, Error, PutOptions, Result};
+
+/// Compressing a larger block would keep its caller's thread for too long.
+const MAX_CALLER_COMPRESSED_BYTES: usize = 1 << 20;
 
 impl Engine {
     /// Stores a block, atomically replacing any that has this id.
@@ -94,10 +99,11 @@ impl Engine {
         &self,
         id: &str,
         data: Bytes,
-        options: PutOptions,
+        mut options: PutOptions,
         when_present: WhenPresent,
     ) -> Answer<bool> {
         let (shared, size) = (self.shared(), data.len());
+        self.compress_here(&data, &mut options);
         shared.pass_fences().await;
         let route = self.route_put(id, size as u64, &options);
         if let Ok((_, target)) = &route
@@ -110,6 +116,22 @@ impl Engine {
             Request::Put(self.queue_put(target, options, when_present), data, reply)
         };
         send_routed(route, Weight::Write(size), request).await
+    }
+
+    /// Compresses a small block that goes straight to disk. The shard has a pool of threads for the others.
+    fn compress_here(&self, data: &[u8], options: &mut PutOptions) {
+        let settings = self.shared().settings();
+        let Some(codec) = settings.disk.codec(options.compression) else { return };
+        let waits_in_memory = settings.starts_in_memory(options.level)
+            || (options.needs_admission && options.level.uses_memory());
+        let is_small = data.len() <= MAX_CALLER_COMPRESSED_BYTES
+            && (data.len() as u64) < settings.disk.pack_below;
+        if is_small && !waits_in_memory && !on_shard_thread() {
+            match compress(codec, data) {
+                Some(compressed) => options.compressed = Some(Arc::new(compressed)),
+                None => options.compression = Some(Compression::None),
+            }
+        }
     }
 
     /// A put that its caller will wait for.

@@ -218,9 +218,10 @@ impl BlockWriter {
     fn start_send(&mut self, data: Bytes) {
         let (mailbox, target) = (self.mailbox.clone(), self.target.clone());
         let level = if self.bypasses_memory { StorageLevel::DiskOnly } else { self.options.level };
+        let compression = self.options.compression;
         let (upload, previous) = (self.upload.clone(), self.in_flight.take());
         self.sending = Some(Box::pin(async move {
-            let begin = |reply| Request::BeginUpload(target, level, reply);
+            let begin = |reply| Request::BeginUpload(target, level, compression, reply);
             let upload = match upload {
                 Some(upload) => upload,
                 None => mailbox.call(Weight::Write(0), begin).await?,

@@ -172,11 +172,12 @@ impl Spiller<'_> {
         };
         let packable = SERIALIZE_STEP_BYTES.max(self.shard.settings.disk.pack_below as usize);
         let (bytes, mut rest) = values.serialize(None, packable).await?;
+        let bytes = Bytes::from(bytes);
         if let Rest::Done(shape) = &rest {
-            return writer.stage_put(id, Attributes { shape, ..attributes }, &bytes[..]).await;
+            return writer.stage_put(id, Attributes { shape, ..attributes }, bytes).await;
         }
-        let mut file = writer.create_file(id).await?;
-        file.append(Bytes::from(bytes)).await?;
+        let mut file = writer.create_file(id, attributes.compression).await?;
+        file.append(bytes).await?;
         let shape = loop {
             let bytes;
             (bytes, rest) = match rest {
@@ -185,7 +186,7 @@ impl Spiller<'_> {
                 }
                 Rest::Done(shape) => break shape,
             };
-            file.append(&bytes[..]).await?;
+            file.append(Bytes::from(bytes)).await?;
         };
         writer.stage_file(id, Attributes { shape: &shape, ..attributes }, file).await
     }

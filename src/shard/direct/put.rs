@@ -9,7 +9,7 @@ use crate::memory::{Accepted, Charge, Demand, Held, Label, PendingWrite};
 use crate::shard::mailbox::Admitted;
 use crate::shard::request::{Request, Target, WhenPresent};
 use crate::shard::shared::{ShardView, Shared};
-use crate::shard::state::attributes;
+use crate::shard::state::attributes_of_put;
 use crate::{BlockId, PutOptions};
 
 /// Above these sizes, the wait for the shard is a small part of a put.
@@ -102,7 +102,7 @@ impl DirectPut<'_> {
                         write.id.as_str(),
                         dir,
                         write.data.len() as u64,
-                        attributes(self.label),
+                        attributes_of_put(self.label, &write.options),
                     );
                 may_accept.then(|| admitted.queue(Request::Write(write, dir))).is_some()
             })

@@ -117,6 +117,7 @@ impl ReadOps<'_> {
             expires_at,
             is_protected,
             needs_admission: false,
+            compression: None,
         };
         let entry = self.cache(label, version, block.clone()).await?;
         self.shard.count(|stats| stats.promotions += 1);

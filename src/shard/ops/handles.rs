@@ -16,7 +16,7 @@ use crate::shard::budget::{Budget, Spiller};
 use crate::shard::mailbox::Credits;
 use crate::shard::request::{Handle, Opened, Put, Request, Target};
 use crate::shard::state::{Shard, attributes};
-use crate::{Block, BlockId, Error, Result, StorageLevel};
+use crate::{Block, BlockId, Compression, Error, Result, StorageLevel};
 
 /// What a [`Handle`] names.
 pub(in crate::shard) enum Held {
@@ -28,6 +28,7 @@ pub(in crate::shard) enum Held {
 pub(in crate::shard) struct Upload {
     id: BlockId,
     level: StorageLevel,
+    compression: Option<Compression>,
     sink: Sink,
 }
 
@@ -91,12 +92,20 @@ impl Handles<'_> {
         loaded.map(Block::from_disk).map_err(|error| error.during("get", id))
     }
 
-    pub async fn begin_upload(&self, target: &Target, level: StorageLevel) -> Result<Arc<Handle>> {
+    pub async fn begin_upload(
+        &self,
+        target: &Target,
+        level: StorageLevel,
+        compression: Option<Compression>,
+    ) -> Result<Arc<Handle>> {
         let sink = match self.shard.settings.starts_in_memory(level) {
             true => Sink::Memory(Reservation::empty(&self.shard.shared.ledger)),
-            false => Sink::File(self.shard.disk.writer.create_file(&target.id).await?.into()),
+            false => Sink::File(
+                self.shard.disk.writer.create_file(&target.id, compression).await?.into(),
+            ),
         };
-        Ok(self.hold(Held::Upload(Some(Box::new(Upload { id: target.id.clone(), level, sink })))))
+        let upload = Upload { id: target.id.clone(), level, compression, sink };
+        Ok(self.hold(Held::Upload(Some(Box::new(upload)))))
     }
 
     pub async fn append(&self, handle: &Handle, data: Bytes) -> Result<()> {
@@ -136,7 +145,8 @@ impl Handles<'_> {
                     contents.append(more);
                     return Ok(());
                 }
-                let mut writer = self.shard.disk.writer.create_file(&upload.id).await?;
+                let mut writer =
+                    self.shard.disk.writer.create_file(&upload.id, upload.compression).await?;
                 for piece in contents.pieces().chain([&data[..]]) {
                     writer.append(piece).await?;
                 }

@@ -12,8 +12,8 @@ use crate::memory::{Contents, Demand, Entry, Label, PendingWrite};
 use crate::serial::Serial;
 use crate::shard::budget::{Budget, Spiller};
 use crate::shard::request::{Put, Target, Tier, WhenPresent};
-use crate::shard::state::{Shard, attributes};
-use crate::{Result, StorageLevel};
+use crate::shard::state::{Shard, attributes, attributes_of_put};
+use crate::{Compression, Result, StorageLevel};
 
 const STATE: Attributes = Attributes {
     level: StorageLevel::DiskOnly,
@@ -22,6 +22,8 @@ const STATE: Attributes = Attributes {
     expires_at: None,
     is_protected: false,
     version: None,
+    compression: Some(Compression::None),
+    compressed: None,
 };
 
 /// One shard's changes.
@@ -46,9 +48,10 @@ impl WriteOps<'_> {
             return Ok(false);
         }
         let label = self.shard.label(put);
+        let attributes = attributes_of_put(label, &put.options);
         if shares_sync {
             let staged =
-                disk.writer.append_packed(label.id.into(), attributes(label), &data[..]).await?;
+                disk.writer.append_packed(label.id.into(), attributes, data.clone()).await?;
             guard.share();
             disk.writer.settle(&staged).await?;
             // Only a put in another directory, after this one's has failed, can finish first.
@@ -84,8 +87,7 @@ impl WriteOps<'_> {
             self.commit_to_disk(label, Box::pin(disk.writer.stage_removal(label.id)).await?);
             return Ok(true);
         }
-        let staged =
-            self.shard.disk.writer.stage_put(label.id, attributes(label), &data[..]).await?;
+        let staged = self.shard.disk.writer.stage_put(label.id, attributes, data.clone()).await?;
         self.commit_to_disk(label, staged);
         self.cache(label, data).await;
         Ok(true)
@@ -105,7 +107,8 @@ impl WriteOps<'_> {
     pub async fn write(&self, write: Arc<PendingWrite>, dir: usize) {
         let (label, Shard { locks, disk, shared, .. }) = (write.label(), self.shard);
         let _guard = locks.lock(label.hash).await;
-        let staged = disk.writer.stage_claimed(label.id, dir, attributes(label), &write.data).await;
+        let attributes = attributes_of_put(label, &write.options);
+        let staged = disk.writer.stage_claimed(label.id, dir, attributes, &write.data).await;
         self.commit_to_disk(label, staged);
         shared.hits.settle_write(&write);
         if write.was_read.load(Relaxed) {
@@ -184,7 +187,8 @@ impl WriteOps<'_> {
         if self.loses(put)? {
             return Ok(false);
         }
-        let mut writer = self.shard.disk.writer.create_file(label.id).await?;
+        let mut writer =
+            self.shard.disk.writer.create_file(label.id, Some(Compression::None)).await?;
         writer.absorb(path).await?;
         let staged = self.shard.disk.writer.stage_file(label.id, attributes(label), writer).await?;
         self.commit_to_disk(label, staged);

@@ -235,8 +235,9 @@ impl Dispatcher<'_> {
             Request::ReadOpened(handle, range, reply) => {
                 self.answer(reply, handles.read_opened(&handle, range).await)
             }
-            Request::BeginUpload(target, level, reply) => {
-                self.answer_about(reply, handles.begin_upload(&target, level).await, "put", &target)
+            Request::BeginUpload(target, level, compression, reply) => {
+                let upload = handles.begin_upload(&target, level, compression).await;
+                self.answer_about(reply, upload, "put", &target)
             }
             Request::Append(handle, data, reply) => {
                 self.answer(reply, handles.append(&handle, data).await)

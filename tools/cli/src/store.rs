@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use blockyard::blocking::Engine;
 use blockyard::limits::{MAX_SHARDS, MIN_MEMORY_BYTES};
-use blockyard::{Config, IoMode, Stats, SyncMode};
+use blockyard::{Compression, Config, IoMode, Stats, SyncMode};
 use clap::builder::{PathBufValueParser, RangedU64ValueParser, TypedValueParser};
 
 use crate::config_file::ConfigFile;
@@ -36,6 +36,10 @@ pub struct StoreArgs {
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     pub disk_quota: Option<u64>,
 
+    /// Compress the blocks that are written; reading needs no option [default: none]
+    #[arg(long, value_name = "CODEC", ignore_case = true)]
+    compress: Option<Codec>,
+
     /// The I/O back end; auto takes io_uring where the host allows it [default: auto]
     #[arg(long, value_name = "MODE", ignore_case = true)]
     io: Option<Io>,
@@ -47,6 +51,13 @@ enum Io {
     #[value(alias = "io_uring")]
     Uring,
     Blocking,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Codec {
+    None,
+    Lz4,
+    Zstd,
 }
 
 fn parse_budget(text: &str) -> Result<u64, String> {
@@ -121,6 +132,12 @@ impl StoreArgs {
             Io::Blocking => IoMode::Blocking,
         });
         let config = io.into_iter().fold(from_file.cloned().unwrap_or_default(), Config::io);
+        let compression = self.compress.map(|codec| match codec {
+            Codec::None => Compression::None,
+            Codec::Lz4 => Compression::Lz4,
+            Codec::Zstd => Compression::Zstd,
+        });
+        let config = compression.into_iter().fold(config, Config::compression);
         let config = self.shards.into_iter().fold(config, Config::shards);
         let config = self.memory.into_iter().fold(config, Config::memory);
         self.disk_quota.into_iter().fold(config, Config::disk_quota)

@@ -1,5 +1,6 @@
 //! Runs the same workloads on blockyard, fio and other stores, and reports the ratios.
 
+mod compression;
 mod fio;
 mod host;
 mod plan;
@@ -22,7 +23,7 @@ use crate::plan::{Contender, MIB, Row, Scale};
 use crate::results::Results;
 
 const HERE: &str = env!("CARGO_MANIFEST_DIR");
-const FULL: Scale = Scale { set_bytes: 2048 * MIB, time_box: Duration::from_secs(3) };
+const FULL: Scale = Scale::new(2048 * MIB, Duration::from_secs(3));
 const FULL_RUNS: usize = 3;
 
 /// Runs the same workloads on blockyard, fio and other stores, and prints the ratios.
@@ -60,6 +61,9 @@ struct Args {
     /// Replay these traces in place of the rows, as `blockyard bench --trace` does, on foyer and moka too
     #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with_all = ["rows", "contenders", "rounds", "size", "seconds", "docs", "load"])]
     trace: Vec<PathBuf>,
+    /// Run the rows of puts and cold gets on JSON lines and on random bytes, with each codec
+    #[arg(long, conflicts_with_all = ["docs", "load", "trace"])]
+    compression: bool,
     /// Run one trial in this process
     #[arg(long, hide = true)]
     trial: Option<String>,
@@ -76,6 +80,10 @@ fn main() -> Result<()> {
         fs::create_dir_all(&target)?;
         host::confine()?;
         return traces::compare(&args.trace, &args.dir.unwrap_or(target));
+    }
+    if args.compression {
+        let (rows, contenders, scale, dir) = prepare(&args)?;
+        return compression::compare(&rows, &contenders, args.rounds, scale, &dir);
     }
     let results = match &args.load[..] {
         [] => measure(&args)?,
@@ -96,23 +104,26 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn measure(args: &Args) -> Result<Results> {
+/// Checks the options, and gives what to run and where.
+fn prepare(args: &Args) -> Result<(Vec<Row>, Vec<Contender>, Scale, PathBuf)> {
     ensure!(args.rounds > 0, "--rounds must be at least 1");
     ensure!((0.05..=600.0).contains(&args.seconds), "--seconds must be from 0.05 to 600");
     let (rows, contenders) = (plan::choose(&args.rows)?, plan::choose(&args.contenders)?);
     let is_empty = plan::round(0, &rows, &contenders).is_empty();
     ensure!(!is_empty, "none of these contenders takes part in these rows");
-    let scale = Scale {
-        set_bytes: args.size.unwrap_or(FULL.set_bytes),
-        time_box: Duration::from_secs_f64(args.seconds),
-    };
+    let scale =
+        Scale::new(args.size.unwrap_or(FULL.set_bytes), Duration::from_secs_f64(args.seconds));
     let target = Path::new(HERE).join("target");
     fs::create_dir_all(target.join("runs"))?;
     host::confine()?;
-    let dir = args.dir.as_ref().unwrap_or(&target);
+    Ok((rows, contenders, scale, args.dir.clone().unwrap_or(target)))
+}
+
+fn measure(args: &Args) -> Result<Results> {
+    let ((rows, contenders, scale, dir), target) = (prepare(args)?, Path::new(HERE).join("target"));
     // The order of the contenders also reverses from one run to the next.
     let first = fs::read_dir(target.join("runs"))?.count() * args.rounds;
-    let mut results = rounds::run(&rows, &contenders, first..first + args.rounds, scale, dir)?;
+    let mut results = rounds::run(&rows, &contenders, first..first + args.rounds, scale, &dir)?;
     results.is_whole = args.rows.is_empty() && args.contenders.is_empty();
     let path = target.join(format!("runs/{}.json", UNIX_EPOCH.elapsed()?.as_secs()));
     fs::write(&path, serde_json::to_vec(&results)?)?;

@@ -99,9 +99,29 @@ pub struct Trial {
 pub struct Scale {
     pub set_bytes: usize,
     pub time_box: Duration,
+    pub values: Values,
+    pub codec: Codec,
+}
+
+/// What the rows of puts and cold gets store. The others store random bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Values {
+    Random,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Codec {
+    None,
+    Lz4,
+    Zstd,
 }
 
 impl Scale {
+    pub const fn new(set_bytes: usize, time_box: Duration) -> Self {
+        Self { set_bytes, time_box, values: Values::Random, codec: Codec::None }
+    }
+
     /// Every store's cache. The mixed row's set, which is half the size, is still four times this.
     pub fn memory_bytes(self) -> usize {
         self.set_bytes / 8

@@ -58,12 +58,16 @@ impl Place {
         Ok(Location { path, size, folder, filesystem })
     }
 
+    pub fn create_dirs(&self) -> Result<()> {
+        let create =
+            |dir| fs::create_dir_all(dir).with_context(|| format!("cannot create {dir:?}"));
+        self.0.iter().try_for_each(create)
+    }
+
     /// Makes the given directories, or checks those of the jobs. Returns what a user of fio would
     /// not expect.
     pub fn prepare(&self, plan: &Plan) -> Result<Option<String>> {
-        for dir in &self.0 {
-            fs::create_dir_all(dir).with_context(|| format!("cannot create {dir:?}"))?;
-        }
+        self.create_dirs()?;
         if !self.0.is_empty() {
             let names_any = plan.jobs().any(|it| it.directories.len() + it.filenames.len() > 0);
             return Ok(names_any.then(|| "the stores are in --dir, wherever the files are".into()));

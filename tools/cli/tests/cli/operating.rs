@@ -32,6 +32,20 @@ fn ls_and_stat_show_size_and_expiry() {
 }
 
 #[test]
+fn compressed_blocks_take_less_space_and_need_no_option_to_read() {
+    let (sandbox, text) = (Sandbox::new(), "a line of text\n".repeat(400_000));
+    sandbox.write("tree/large", &text);
+    sandbox.run("import --dir s --compress ZSTD tree").succeeds();
+    sandbox.feed("put --dir s --compress lz4 small", &text.as_bytes()[..90_000]).succeeds();
+    let stats = sandbox.run("stats --dir s --json").succeeds().stdout();
+    let stats: Value = serde_json::from_str(&stats).unwrap();
+    assert!(stats["block_bytes"] == 6_090_000 && stats["live_bytes"].as_u64() < Some(60_000));
+    assert!(sandbox.run("get --dir s large").succeeds().stdout() == text);
+    assert!(sandbox.run("get --dir s small --range 15..").succeeds().stdout() == text[15..90_000]);
+    sandbox.run("put --dir s --compress gzip x").says("none, lz4, zstd");
+}
+
+#[test]
 fn rm_takes_a_prefix_but_not_an_empty_one() {
     let sandbox = Sandbox::new();
     sandbox.store_ids(&["logs/1", "logs/2", "logsheet"]);

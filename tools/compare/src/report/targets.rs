@@ -140,7 +140,7 @@ mod tests {
         });
         judge(&Results {
             host: String::new(),
-            scale: Scale { set_bytes: 0, time_box: Duration::ZERO },
+            scale: Scale::new(0, Duration::ZERO),
             runs: 1,
             rounds: 3,
             is_whole: false,

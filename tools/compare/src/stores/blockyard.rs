@@ -1,11 +1,11 @@
 //! blockyard through its public API, with its defaults but for what a variant names.
 
 use anyhow::Result;
-use blockyard::{Config, Engine, IoMode, StorageLevel, SyncMode};
+use blockyard::{Compression, Config, Engine, IoMode, StorageLevel, SyncMode};
 use bytes::Bytes;
 
 use super::{Callers, Check, Found, Role, Setup, Store};
-use crate::plan::{CORES, Contender};
+use crate::plan::{CORES, Codec, Contender};
 
 pub struct Blockyard {
     engine: Engine,
@@ -22,6 +22,11 @@ impl Blockyard {
             .shards(if variant == Contender::OneShard { 1 } else { CORES })
             // Not `Auto`: a silent fallback would be reported as io_uring's figure.
             .io(if variant == Contender::Blocking { IoMode::Blocking } else { IoMode::Uring })
+            .compression(match setup.codec {
+                Codec::None => Compression::None,
+                Codec::Lz4 => Compression::Lz4,
+                Codec::Zstd => Compression::Zstd,
+            })
             .direct_io(variant != Contender::Buffered);
         let (config, level) = match setup.role {
             Role::Overwritten if variant == Contender::NearlyFull => {

@@ -1,6 +1,6 @@
-//! fjall with its values separated from its keys, and compression off.
+//! fjall with its values separated from its keys.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use bytes::Bytes;
 use fjall::config::CompressionPolicy;
 use fjall::{
@@ -8,6 +8,7 @@ use fjall::{
 };
 
 use super::{Check, Found, Role, Setup, Store};
+use crate::plan::Codec;
 
 pub struct Fjall {
     keyspace: Keyspace,
@@ -17,14 +18,19 @@ pub struct Fjall {
 
 impl Fjall {
     pub fn open(setup: Setup) -> Result<Self> {
+        let compression = match setup.codec {
+            Codec::None => CompressionType::None,
+            Codec::Lz4 => CompressionType::Lz4,
+            Codec::Zstd => bail!("fjall has no Zstandard"),
+        };
         let database = Database::builder(&setup.dir)
             .cache_size(setup.memory_bytes as u64)
-            .journal_compression(CompressionType::None)
+            .journal_compression(compression)
             // The journal cannot be turned off. This at least saves a system call per put.
             .manual_journal_persist(true)
             .open()?;
         let keyspace = database.keyspace("blocks", || {
-            let separation = KvSeparationOptions::default().compression(CompressionType::None);
+            let separation = KvSeparationOptions::default().compression(compression);
             KeyspaceCreateOptions::default()
                 .with_kv_separation(Some(separation))
                 .data_block_compression_policy(CompressionPolicy::disabled())

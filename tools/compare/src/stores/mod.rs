@@ -12,13 +12,15 @@ use std::path::PathBuf;
 use anyhow::Result;
 use bytes::{Buf, Bytes};
 
-use crate::plan::MIB;
+use crate::plan::{Codec, MIB};
 
 /// What a workload asks of a store.
 #[derive(Clone)]
 pub struct Setup {
     pub dir: PathBuf,
     pub role: Role,
+    /// Only blockyard, RocksDB and fjall are asked for one.
+    pub codec: Codec,
     /// The size of the cache.
     pub memory_bytes: usize,
     /// The size of the data in the role `Overwritten`.

@@ -1,4 +1,4 @@
-//! The system's RocksDB with blob files and direct I/O, and compression off.
+//! The system's RocksDB with blob files and direct I/O.
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -8,7 +8,7 @@ use rocksdb::{
 };
 
 use super::{Check, Found, Role, Setup, Store};
-use crate::plan::{KIB, MIB};
+use crate::plan::{Codec, KIB, MIB};
 
 /// The bindings mention this where they drop `Options`, but RocksDB 7.8, which Debian 12 has, lacks
 /// it. Nothing here makes a write buffer manager.
@@ -48,6 +48,11 @@ impl Rocksdb {
         options.set_max_background_jobs(8);
 
         options.set_enable_blob_files(true);
+        options.set_blob_compression_type(match setup.codec {
+            Codec::None => DBCompressionType::None,
+            Codec::Lz4 => DBCompressionType::Lz4,
+            Codec::Zstd => DBCompressionType::Zstd,
+        });
         options.set_min_blob_size(KIB as u64);
         options.set_blob_compaction_readahead_size(2 * MIB as u64);
         // Only these roles overwrite. Elsewhere, collection would move live blobs for nothing.

@@ -5,12 +5,12 @@ use std::ops::Range;
 use bytes::{Buf, Bytes};
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
-use rand::{Rng, SeedableRng};
+use rand::{Rng, RngExt, SeedableRng};
 
-use crate::plan::KIB;
+use crate::plan::{KIB, Values};
 use crate::stores::Check;
 
-/// Values are windows on one run of random bytes, so making one costs nothing while a clock runs.
+/// Values are windows on one run of bytes, so making one costs nothing while a clock runs.
 const WINDOWS: usize = 1 << 18;
 const WINDOW_STEP: usize = 64;
 const PAGE: usize = 4 * KIB;
@@ -18,16 +18,25 @@ const PAGE: usize = 4 * KIB;
 pub struct Data {
     pub keys: Vec<String>,
     pub value_bytes: usize,
-    noise: Vec<u8>,
+    source: Vec<u8>,
 }
 
 impl Data {
-    /// Leaked, since every caller needs it until the trial's process ends.
     pub fn new(count: usize, value_bytes: usize) -> &'static Self {
-        let mut noise = vec![0; WINDOWS * WINDOW_STEP + value_bytes];
-        random(0).fill_bytes(&mut noise);
+        Self::of(Values::Random, count, value_bytes)
+    }
+
+    /// Leaked, since every caller needs it until the trial's process ends.
+    pub fn of(values: Values, count: usize, value_bytes: usize) -> &'static Self {
+        let mut source = vec![0; WINDOWS * WINDOW_STEP + value_bytes];
+        match values {
+            Values::Random => random(0).fill_bytes(&mut source),
+            Values::Json => {
+                source = json_lines().flat_map(String::into_bytes).take(source.len()).collect()
+            }
+        }
         let keys = (0..count).map(|number| format!("rdd_{}_{number}", number % 7)).collect();
-        Box::leak(Box::new(Self { keys, value_bytes, noise }))
+        Box::leak(Box::new(Self { keys, value_bytes, source }))
     }
 
     pub fn value(&'static self, number: usize) -> Bytes {
@@ -37,13 +46,32 @@ impl Data {
     pub fn expected(&'static self, number: usize) -> Expected {
         // An odd factor reaches every window once, and keeps neighbours' values apart.
         let window = number.wrapping_mul(0x9E37_79B1) % WINDOWS;
-        Expected(&self.noise[window * WINDOW_STEP..][..self.value_bytes])
+        Expected(&self.source[window * WINDOW_STEP..][..self.value_bytes])
     }
 
     /// Every key's number, in an order that depends only on `seed`.
     pub fn shuffled(&self, seed: u64) -> Vec<usize> {
         shuffled(0..self.keys.len(), seed)
     }
+}
+
+/// A web service's log, with a random trace id in each line.
+fn json_lines() -> impl Iterator<Item = String> {
+    let (mut random, mut time) = (random(0), 1_700_000_000_000_u64);
+    std::iter::repeat_with(move || {
+        time += random.random_range(..50_u64);
+        let line = serde_json::json!({
+            "time": time,
+            "level": (["debug", "info", "warn"][random.random_range(..3_usize)]),
+            "service": (["cart", "checkout", "search"][random.random_range(..3_usize)]),
+            "path": format!("/api/v1/items/{}", random.random_range(..100_000_u32)),
+            "status": ([200, 200, 404, 500][random.random_range(..4_usize)]),
+            "millis": random.random_range(..900_u32),
+            "trace": format!("{:016x}", random.next_u64()),
+            "message": "request finished",
+        });
+        format!("{line}\n")
+    })
 }
 
 pub fn shuffled(numbers: Range<usize>, seed: u64) -> Vec<usize> {

@@ -8,13 +8,15 @@ use anyhow::{Result, ensure};
 use super::data::{Data, shuffled};
 use super::driver::{Op, Tally, Until, micros, play};
 use crate::host;
-use crate::plan::{CORES, Contender, IN_FLIGHT, KIB, MIB, MOST_SETS, Row, Trial};
+use crate::plan::{CORES, Codec, Contender, IN_FLIGHT, KIB, MIB, MOST_SETS, Row, Trial, Values};
 use crate::results::{Figure, Metric};
 use crate::stores::{Callers, Store};
 
 /// The least share of a cold read's bytes that must come from the device. fjall's cache, an eighth
 /// of the set, cannot be emptied or bypassed.
 const COLD_SHARE: f64 = 0.8;
+/// No codec shrinks the JSON lines to less than this.
+const LEAST_COMPRESSED_SHARE: f64 = 0.125;
 const READ_BACK_KEYS: usize = 1000;
 
 pub async fn put_then_get<S: Store>(
@@ -25,8 +27,8 @@ pub async fn put_then_get<S: Store>(
     get: Row,
 ) -> Result<Vec<Figure>> {
     let (count, time_box) = (trial.scale.set_bytes / block_bytes, trial.scale.time_box);
-    let data = Data::new(MOST_SETS * count, block_bytes);
-    let mut figures = timed_puts(trial, store, data, put, put_callers(store)).await?;
+    let data = Data::of(trial.scale.values, MOST_SETS * count, block_bytes);
+    let (mut figures, put_bytes) = timed_puts(trial, store, data, put, put_callers(store)).await?;
     for (row, callers, seed) in [(get, IN_FLIGHT, 2), (Row::GetOne, 1, 3)] {
         if trial.rows.contains(&row) {
             let gets =
@@ -40,23 +42,31 @@ pub async fn put_then_get<S: Store>(
             ]);
         }
     }
+    if trial.scale.values == Values::Json {
+        // A stop gives back the unused part of the open segments.
+        if let Some(engine) = store.engine() {
+            engine.stop().await?;
+        }
+        figures.push((put, Metric::Space, host::allocated_bytes(&trial.dir) as f64 / put_bytes));
+    }
     Ok(figures)
 }
 
 pub async fn lone_puts<S: Store>(trial: &Trial, store: &Arc<S>) -> Result<Vec<Figure>> {
     let data = Data::new(MOST_SETS * trial.scale.set_bytes / (4 * KIB), 4 * KIB);
     let callers = if trial.contender == Contender::ShardLocal { IN_FLIGHT } else { 1 };
-    timed_puts(trial, store, data, Row::PutOne, callers).await
+    Ok(timed_puts(trial, store, data, Row::PutOne, callers).await?.0)
 }
 
 /// Puts the set, and more until the time is up if `row` is wanted. It then flushes, and reads a sample back.
+/// It also gives the bytes that it put.
 async fn timed_puts<S: Store>(
     trial: &Trial,
     store: &Arc<S>,
     data: &'static Data,
     row: Row,
     callers: usize,
-) -> Result<Vec<Figure>> {
+) -> Result<(Vec<Figure>, f64)> {
     let (count, all) = (data.keys.len() / MOST_SETS, data.keys.len());
     let more = shuffled(count..if trial.rows.contains(&row) { all } else { count }, 1);
     let until = Until::ShareAnd(count as f64 / (count + more.len()) as f64, trial.scale.time_box);
@@ -70,11 +80,12 @@ async fn timed_puts<S: Store>(
     let sample =
         done.iter().step_by(done.len().div_ceil(READ_BACK_KEYS)).map(|op| Op::Get(op.number()));
     let read_back = play(store, data, sample, IN_FLIGHT, Until::ScriptEnds).await?.0.read_back();
-    let stored_mib = (done.len() * data.value_bytes) as f64 / MIB as f64 * read_back;
-    Ok(vec![
-        (row, Metric::Bandwidth, stored_mib / seconds),
+    let put_bytes = (done.len() * data.value_bytes) as f64;
+    let figures = vec![
+        (row, Metric::Bandwidth, put_bytes / MIB as f64 * read_back / seconds),
         (row, Metric::ReadBack, 100.0 * read_back),
-    ])
+    ];
+    Ok((figures, put_bytes))
 }
 
 pub async fn durable_puts<S: Store>(trial: &Trial, store: &Arc<S>) -> Result<Vec<Figure>> {
@@ -128,6 +139,8 @@ async fn cold_gets<S: Store>(
     ensure!(!total.hits.is_empty(), "nothing read back");
     let from_device = (host::device_bytes_read()? - read_before) as f64;
     let share = from_device / (total.hits.len() * data.value_bytes as u64) as f64;
-    ensure!(share >= COLD_SHARE, "only {:.0}% of a cold read came from a device", share * 100.0);
+    let shrinks = trial.scale.values == Values::Json && trial.scale.codec != Codec::None;
+    let least = COLD_SHARE * if shrinks { LEAST_COMPRESSED_SHARE } else { 1.0 };
+    ensure!(share >= least, "only {:.0}% of a cold read came from a device", share * 100.0);
     Ok(total)
 }

@@ -32,6 +32,7 @@ pub fn setup(trial: &Trial) -> Setup {
     Setup {
         dir: trial.dir.clone(),
         role,
+        codec: trial.scale.codec,
         memory_bytes,
         data_bytes: trial.scale.overwritten_bytes(),
     }

@@ -67,6 +67,7 @@ impl Replays {
         let progress = progress::steps("replay", (capacities.len() * trace.requests.len()) as u64);
         let (runtime, place, mut runs) =
             (Interruptible::new()?, Place(store.dirs_or_temp()), Vec::new());
+        place.create_dirs()?;
         for (memory, disk) in capacities {
             let folders = place.fresh_folders(&PathBuf::new())?;
             let config = store.config().dirs(folders.iter().map(|folder| folder.path()));

@@ -15,7 +15,6 @@ fn trace() -> String {
 #[test]
 fn a_replay_reports_hits_byte_hits_and_writes_and_leaves_nothing() {
     let sandbox = Sandbox::new();
-    fs::create_dir(sandbox.path("d")).unwrap();
     for (flags, memory_hits, writes) in [
         ("--memory 1MiB", 100.0, false),
         ("--memory 1MiB --disk-quota 8MiB", 100.0, false),
