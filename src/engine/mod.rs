@@ -36,6 +36,7 @@ pub use self::streaming::writer::BlockWriter;
 use crate::io::CallerIo;
 use crate::memory::UnrollTable;
 use crate::offload::on_shard_thread;
+use crate::serial::Serial;
 use crate::shard::{
     Answer, ColdRead, DirectReads, Extent, Lookup, Mailbox, Reply, Request, Shared, Target, Tier,
     Weight,
@@ -177,7 +178,7 @@ impl Engine {
     /// Removes a block from memory and disk, and says whether it existed.
     pub async fn remove(&self, id: impl AsRef<str>) -> Result<bool> {
         let id = id.as_ref();
-        let removal = async { self.start_remove(id, Tier::Both).await.await };
+        let removal = async { self.start_remove(id, Tier::Both, None).await.await };
         removal.instrument(debug_span!("remove", id)).await
     }
 
@@ -252,9 +253,15 @@ impl Engine {
         send_routed(self.route(id), Weight::Read, get).await
     }
 
-    pub(crate) async fn start_remove(&self, id: &str, tier: Tier) -> Answer<bool> {
+    /// With `only`, it removes no other version.
+    pub(crate) async fn start_remove(
+        &self,
+        id: &str,
+        tier: Tier,
+        only: Option<Serial>,
+    ) -> Answer<bool> {
         self.shared().pass_fences().await;
-        let remove = |target, reply| Request::Remove { target, tier, only: None, reply };
+        let remove = |target, reply| Request::Remove { target, tier, only, reply };
         send_routed(self.route(id), Weight::Write(0), remove).await
     }
 

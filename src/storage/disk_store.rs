@@ -66,6 +66,6 @@ impl DiskStore {
     /// Removes a block from disk, and says whether it was there. A copy in memory stays, and is
     /// written again if it is evicted.
     pub async fn remove(&self, id: impl AsRef<str>) -> Result<bool> {
-        self.0.start_remove(id.as_ref(), Tier::Disk).await.await
+        self.0.start_remove(id.as_ref(), Tier::Disk, None).await.await
     }
 }

@@ -153,7 +153,7 @@ impl MemoryStore {
     /// Drops a block from memory without spilling it, and says whether it was there. A copy on disk
     /// stays.
     pub async fn remove(&self, id: impl AsRef<str>) -> Result<bool> {
-        self.0.start_remove(id.as_ref(), Tier::Memory).await.await
+        self.0.start_remove(id.as_ref(), Tier::Memory, None).await.await
     }
 
     /// [Removes](Self::remove) every block from memory, and says how many there were.

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::allotment::Allotment;
 use super::quota::{FIRST_SEGMENT_BYTES, Space};
-use super::reserve::{FIRST_CUT_BYTES, LEAST_DRAW_BYTES, Priority};
+use super::reserve::{FIRST_CUT_BYTES, LEAST_DRAW_BYTES, Priority, whole_pages};
 use crate::arena::PAGE;
 use crate::disk::settings::DiskSettings;
 use crate::io::{File, Io};
@@ -116,7 +116,7 @@ impl Allocator {
         let reserve = &self.space.reserves[dir];
         let mut step = u64::MAX;
         loop {
-            step = step.min(reserve.deficit()) / PAGE as u64 * PAGE as u64;
+            step = whole_pages(step.min(reserve.deficit()));
             if step == 0 {
                 return Ok(());
             }
@@ -156,7 +156,7 @@ impl Allocator {
         self.top_up_reserve(dir).await?;
         let _guard = reserve.lock.write().await;
         let held = reserve.held.bytes();
-        let mut len = most.max(least).min(reserve.available(priority)) / PAGE as u64 * PAGE as u64;
+        let mut len = whole_pages(most.max(least).min(reserve.available(priority)));
         if len < least {
             return Ok(false);
         }
@@ -173,7 +173,7 @@ impl Allocator {
                 reserve.cut(&self.io, reserve.held.bytes() - cut).await?;
                 step *= 2;
             } else {
-                len = ((len - len / 32 - 1) / PAGE as u64 * PAGE as u64).max(least);
+                len = whole_pages(len - len / 32 - 1).max(least);
                 allotment.set(len);
             }
         }

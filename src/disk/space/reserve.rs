@@ -156,7 +156,7 @@ fn for_metadata(wanted: u64, share_of_quota: u64) -> u64 {
     whole_pages(wanted.min(share_of_quota / METADATA_FRACTION))
 }
 
-fn whole_pages(bytes: u64) -> u64 {
+pub(super) fn whole_pages(bytes: u64) -> u64 {
     bytes / PAGE as u64 * PAGE as u64
 }
 

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use crate::engine::Engine;
-use crate::shard::{Request, Tier, Weight, WhenPresent};
+use crate::shard::{Tier, WhenPresent};
 use crate::{Block, PutOptions, Result, Version};
 
 impl Engine {
@@ -52,9 +52,6 @@ impl Engine {
 
     /// Removes a block if it still has this version, and says whether it did.
     pub async fn remove_if_version(&self, id: impl AsRef<str>, version: Version) -> Result<bool> {
-        let ((mailbox, target), only) = (self.route(id.as_ref())?, Some(version.0));
-        self.shared().pass_fences().await;
-        let remove = |reply| Request::Remove { target, tier: Tier::Both, only, reply };
-        mailbox.call(Weight::Write(0), remove).await
+        self.start_remove(id.as_ref(), Tier::Both, Some(version.0)).await.await
     }
 }
