@@ -58,6 +58,7 @@ pub use block::{Block, BlockStatus, Version};
 pub use block_id::{BlockId, BlockKind};
 pub use bytes::Bytes;
 pub use cache::Cache;
+pub use disk::Backup;
 pub use engine::{
     BlockReader, BlockStream, BlockWriter, Computed, Config, Engine, IoMode, PendingPut, Pinning,
     ShardTask, SyncMode, Verification, blocking,

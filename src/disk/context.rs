@@ -40,6 +40,8 @@ pub(super) struct Context {
     /// Held by the writer that is asking for space.
     pub reclaim_lock: Mutex<()>,
     pub stopping: Cell<bool>,
+    /// The files of the last backup's cut have names below this.
+    pub cut_at: Cell<Serial>,
     /// How many directories had failed at the last check, and the first serial given out after it.
     frozen: Cell<(usize, Option<Serial>)>,
     next_counter: Cell<u64>,
@@ -67,6 +69,7 @@ impl Context {
             pressure,
             io,
             stopping: false.into(),
+            cut_at: Cell::default(),
             frozen: Cell::default(),
             buffers,
             clock,
@@ -200,8 +203,14 @@ impl Context {
         self.dirs.failure(dir).is_none() && Some(name) > self.frozen.get().1
     }
 
+    /// Whether the file with this name should stay for a backup that is under way.
+    pub fn is_kept_for_backup(&self, name: Serial) -> bool {
+        name < self.cut_at.get() && self.dirs.can_keep_cut()
+    }
+
     pub fn may_compact(&self, segment: &Segment) -> bool {
         segment.phase.get() == Phase::Sealed
+            && !self.is_kept_for_backup(segment.file.serial)
             && !segment.file.gone.load(Ordering::Relaxed)
             && self.may_free(segment.file.dir, segment.file.serial)
     }

@@ -32,7 +32,8 @@ pub(crate) use self::mailbox::{Answer, Mailbox, Weight, shard_panicked};
 use self::reactor::{dispatch, ticks};
 pub(crate) use self::report::Report;
 pub(crate) use self::request::{
-    Extent, Handle, Need, Opened, PageRequest, Put, Reply, Request, Target, Tier, WhenPresent,
+    BackupRequest, Extent, Handle, LockedFolder, Need, Opened, PageRequest, Put, Reply, Request,
+    Target, Tier, WhenPresent,
 };
 pub(crate) use self::settings::{ShardInfo, ShardSettings};
 pub(crate) use self::shared::Shared;
@@ -52,7 +53,7 @@ pub(crate) async fn run(
 ) -> Result<()> {
     let mailbox = shared.mailboxes()[info.index].clone();
     let settings = *shared.settings();
-    io.set_access(settings.access);
+    let io = io.with_access(settings.access);
     let life = async {
         let shard = Shard::open(shared.clone(), info, roots, &io, clock.clone()).await?;
         let requests = async {

@@ -54,6 +54,8 @@ pub(crate) struct Shared {
     pub(super) shrinking: Mutex<()>,
     /// Held by the one receiver tracker that may use the store's stream state.
     pub tracking: Arc<Mutex<()>>,
+    /// Held by the one backup or repair that may run.
+    pub backups: Arc<Mutex<()>>,
     pub(super) barrier: Barrier,
     /// By shard, the loads under way. Each gives its block, and whether that is in the store.
     pub loads: Vec<SingleFlight<(Block, bool)>>,
@@ -93,6 +95,7 @@ impl Shared {
             gathering: Mutex::new(()),
             shrinking: Mutex::new(()),
             tracking: Arc::default(),
+            backups: Arc::default(),
             barrier: Barrier::new(shards),
             loads: (0..shards).map(|_| SingleFlight::default()).collect(),
             store: OnceCell::new(),

@@ -1,5 +1,6 @@
 //! The bytes of a store's files, as `docs/format.md` describes them. Nothing here does I/O.
 
+pub(super) mod backup;
 pub(super) mod body;
 pub(super) mod history;
 pub(super) mod journal;

@@ -245,7 +245,7 @@ impl<'a> SegmentReader<'a> {
         self.io.set_len(self.file, len).await.map(|()| len)
     }
 
-    async fn read_index(&self, len: u64) -> Result<Option<Catalog>> {
+    pub async fn read_index(&self, len: u64) -> Result<Option<Catalog>> {
         match self.read_index_once(len).await? {
             None => self.read_index_once(len).await,
             index => Ok(index),

@@ -5,6 +5,7 @@
 //!
 //! Only the dispatcher calls them.
 
+pub(super) mod backup;
 pub(super) mod expiry;
 pub(super) mod get;
 pub(super) mod handles;
