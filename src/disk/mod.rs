@@ -12,11 +12,13 @@
 //! | `read`, `pacer`, `write`, `claims`, `admission` | Gets, puts and removals |
 //! | `reclaim` | Compaction, eviction and deletion |
 //! | `recovery` | Opening and repair |
+//! | `backup` | Copying the store while it runs. It drives the whole [`DiskStore`]. |
 //!
 //! Only the shard that owns a `DiskStore` calls it, on its own thread. Callers' threads use [`DiskView`] and
 //! [`Claims`].
 
 mod admission;
+mod backup;
 mod blob;
 mod claims;
 mod context;
@@ -47,6 +49,8 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 
 use self::admission::Admission;
+pub use self::backup::Backup;
+pub(crate) use self::backup::{Cut, Destination};
 use self::blob::BlobFiles;
 pub(crate) use self::blob::FileWriter;
 pub(crate) use self::claims::Claims;

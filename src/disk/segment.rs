@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
 use tokio::sync::Notify;
 
@@ -18,6 +18,7 @@ use crate::arena::PAGE;
 
 /// A segment's file. One written under another layout holds ids of every shard, so all share it.
 pub(super) struct SegmentFile {
+    pub name: SegmentName,
     pub serial: Serial,
     pub dir: usize,
     pub path: PathBuf,
@@ -34,6 +35,8 @@ pub(super) struct SegmentFile {
     /// It has been deleted, durably.
     pub gone: AtomicBool,
     pub allotment: Allotment,
+    /// Its fingerprint and its number of records, once a backup has read them.
+    pub summary: OnceLock<(u32, usize)>,
 }
 
 impl SegmentFile {
@@ -43,6 +46,7 @@ impl SegmentFile {
             .then_some(name.shard);
         let holders = AtomicUsize::new(if owner.is_some() { 1 } else { placement.shards });
         Self {
+            name,
             serial: name.serial,
             dir,
             path: root.join(SEGMENTS).join(name.to_string()),
@@ -53,6 +57,7 @@ impl SegmentFile {
             draining: false.into(),
             gone: false.into(),
             allotment: dirs.space.allotment(),
+            summary: OnceLock::new(),
         }
     }
 }

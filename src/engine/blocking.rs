@@ -14,6 +14,7 @@
 use std::future::poll_fn;
 use std::io;
 use std::ops::RangeBounds;
+use std::path::Path;
 
 use bytes::Bytes;
 use futures_util::TryStreamExt;
@@ -22,8 +23,8 @@ use tokio::io::ReadBuf;
 use crate::offload::on_shard_thread;
 use crate::shard::Extent;
 use crate::{
-    Block, BlockId, BlockStatus, BoxError, Computed, Config, Error, PendingPut, PutOptions, Result,
-    Stats, Verification, Version,
+    Backup, Block, BlockId, BlockStatus, BoxError, Computed, Config, Error, PendingPut, PutOptions,
+    Result, Stats, Verification, Version,
 };
 
 /// The blocking twin of [`crate::Engine`]. Clones are cheap and share the store.
@@ -124,6 +125,7 @@ impl Engine {
         fn list(prefix: &str) -> Result<Vec<BlockId>>;
         fn flush() -> Result<()>;
         fn compact() -> Result<()>;
+        fn backup(dest: impl AsRef<Path>) -> Result<Backup>;
         fn verify(progress: impl FnMut(&Verification)) -> Result<Verification>;
         fn repair(progress: impl FnMut(&Verification)) -> Result<Verification>;
         fn stats() -> Result<Stats>;

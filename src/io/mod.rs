@@ -71,11 +71,13 @@ pub(crate) trait Clock {
 }
 
 #[derive(Clone)]
-pub(crate) struct Io(Rc<RefCell<Driver>>);
+pub(crate) struct Io {
+    driver: Rc<RefCell<Driver>>,
+    access: Access,
+}
 
 struct Driver {
     backend: Box<dyn Backend>,
-    access: Access,
     tickets: Slab<Ticket>,
     in_flight: usize,
     /// How many completions in a row the kernel has refused without trying them.
@@ -99,21 +101,21 @@ enum Output {
 impl Io {
     fn new(backend: impl Backend + 'static) -> Self {
         let backend = Box::new(backend);
-        Self(Rc::new(RefCell::new(Driver {
+        let driver = Rc::new(RefCell::new(Driver {
             backend,
-            access: Access::Private,
             tickets: Slab::new(),
             in_flight: 0,
 
             refusals: 0,
             completed: Vec::new(),
-        })))
+        }));
+        Self { driver, access: Access::Private }
     }
 
     /// Submits operations and delivers completions. Nothing moves unless the shard calls this.
     pub fn drive(&self, cx: &mut Context<'_>) -> Result<()> {
         let Driver { backend, tickets, in_flight, completed, refusals, .. } =
-            &mut *self.0.borrow_mut();
+            &mut *self.driver.borrow_mut();
         backend.poll(cx, completed).map_err(|cause| Error::io("submit I/O", cause))?;
         let mut read_bytes = 0;
         let round = completed.iter().take_while(|completion| {
@@ -149,16 +151,17 @@ impl Io {
         Ok(())
     }
 
-    pub fn set_access(&self, access: Access) {
-        self.0.borrow_mut().access = access;
+    /// A handle to the same back end, which opens and creates files with `access`.
+    pub fn with_access(&self, access: Access) -> Self {
+        Self { driver: self.driver.clone(), access }
     }
 
     pub fn is_idle(&self) -> bool {
-        self.0.borrow().in_flight == 0
+        self.driver.borrow().in_flight == 0
     }
 
     pub async fn open(&self, path: &Path, mode: OpenMode) -> Result<File> {
-        let access = self.0.borrow().access;
+        let access = self.access;
         match self.start(Op::Open { path: path.to_owned(), mode, access }).await? {
             Output::File(file) => Ok(file),
             _ => unreachable!("an open gives a file"),
@@ -246,7 +249,7 @@ impl Io {
 
     /// Creates a directory, unless it exists.
     pub async fn create_dir(&self, path: &Path) -> Result<()> {
-        let create = Op::CreateDir { path: path.to_owned(), access: self.0.borrow().access };
+        let create = Op::CreateDir { path: path.to_owned(), access: self.access };
         excusing(io::ErrorKind::AlreadyExists, self.start(create).await)
     }
 
@@ -275,7 +278,7 @@ impl Io {
     }
 
     fn start(&self, op: Op) -> Pending {
-        let mut driver = self.0.borrow_mut();
+        let mut driver = self.driver.borrow_mut();
         let ticket = driver.tickets.insert(Ticket::Waiting(None));
         driver.in_flight += 1;
         driver.backend.start(ticket, op);
@@ -335,7 +338,7 @@ impl Future for Pending {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { io, ticket } = self.get_mut();
-        let tickets = &mut io.0.borrow_mut().tickets;
+        let tickets = &mut io.driver.borrow_mut().tickets;
         if let Some(Ticket::Waiting(waker)) = ticket.map(|ticket| &mut tickets[ticket]) {
             *waker = Some(cx.waker().clone());
             return Poll::Pending;
@@ -350,7 +353,7 @@ impl Future for Pending {
 impl Drop for Pending {
     fn drop(&mut self) {
         let Some(ticket) = self.ticket else { return };
-        let tickets = &mut self.io.0.borrow_mut().tickets;
+        let tickets = &mut self.io.driver.borrow_mut().tickets;
         if let Ticket::Done(_) = std::mem::replace(&mut tickets[ticket], Ticket::Abandoned) {
             tickets.remove(ticket);
         }

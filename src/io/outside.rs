@@ -1,7 +1,7 @@
 //! What callers' threads do to a store's folders themselves, for files that callers write.
 
 use std::io::Read;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -25,6 +25,12 @@ pub(crate) fn create_empty_file(path: &Path, access: Access) -> Result<()> {
     let created =
         fs::File::options().write(true).create_new(true).mode(access.file_mode()).open(path);
     created.map(drop).map_err(|cause| Error::io("create", cause).at(path))
+}
+
+/// The access that makes new files as private as `folder` is.
+pub(crate) fn access_like(folder: &Path) -> Result<Access> {
+    let mode = folder.metadata().map_err(|cause| Error::io("inspect", cause).at(folder))?.mode();
+    Ok(if mode & 0o077 == 0 { Access::Private } else { Access::Shared })
 }
 
 /// Up to `len` bytes from the start of a file, if it can be read.

@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use smol_str::SmolStr;
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedMutexGuard, oneshot};
 
 use super::per_thread::Fence;
 use super::report::Report;
+use crate::disk::{Backup, Cut};
+use crate::io::{Access, Claim, Root};
 use crate::memory::{
     Charge, Contents, Demand, Entry, HitIndex, Label, PendingWrite, Queued, Reservation,
 };
@@ -71,6 +73,9 @@ pub(crate) enum Request {
 
     Flush(Reply<()>),
     Compact(Reply<()>),
+    /// One shard leads a backup, and asks each to join its cuts.
+    Backup(BackupRequest, Reply<Backup>),
+    Cut(Arc<Cut>, Reply<()>),
     Audit(Reply<Vec<Finding>>),
     Repair(Reply<Vec<Finding>>),
     /// Replies with the block's size, if it is on disk. A repair removes it if it is damaged.
@@ -221,6 +226,16 @@ pub(crate) struct Page {
     /// The id that would come next.
     pub next: Option<SmolStr>,
 }
+
+pub(crate) struct BackupRequest {
+    /// It may block.
+    pub lock_folder: Box<dyn FnOnce() -> Result<LockedFolder> + Send>,
+    /// The next backup waits for this one to end, even if its caller has gone.
+    pub turn: OwnedMutexGuard<()>,
+}
+
+/// Where a backup goes, who may use its files, and its lock. A simulated folder has no lock.
+pub(crate) type LockedFolder = (Root, Access, Option<Claim>);
 
 /// What a streaming reader starts from.
 pub(crate) enum Opened {

@@ -5,8 +5,10 @@
 //! durable in every directory before any record of that epoch is written.
 //!
 //! `membership` checks the directories at open, `manifests` reads and writes their manifests, and `inventory`
-//! records which segments each should have. Any other part of the disk store may call this folder.
+//! records which segments each should have. `backup_folder` replaces the files of a store that is a backup.
+//! Any other part of the disk store may call this folder.
 
+pub(super) mod backup_folder;
 pub(super) mod inventory;
 pub(super) mod manifests;
 pub(super) mod membership;
@@ -35,6 +37,8 @@ pub(crate) struct Directories {
     pub(super) reads: Vec<Activity>,
     /// How many logs are being synced in each directory.
     pub(super) syncing: Vec<AtomicUsize>,
+    /// A backup is copying the files of a cut, and the store has not needed their space.
+    pub(super) keeps_cut: AtomicBool,
     /// `None` for a scratch store. It is locked while its files are written.
     manifest: tokio::sync::Mutex<Option<Manifest>>,
     /// The manifests still say format 1.
@@ -58,6 +62,7 @@ impl Directories {
             epoch: manifest.as_ref().map_or(0, |manifest| manifest.epoch),
             needs_upgrade: manifest.as_ref().is_some_and(|it| it.format < FORMAT_VERSION).into(),
             manifest: manifest.into(),
+            keeps_cut: false.into(),
             failures: roots.iter().map(|_| OnceLock::new()).collect(),
             reads: roots.iter().map(|_| Activity::default()).collect(),
             syncing: roots.iter().map(|_| 0.into()).collect(),
@@ -70,6 +75,18 @@ impl Directories {
     #[inline]
     pub(super) fn needs_upgrade(&self) -> bool {
         self.needs_upgrade.load(Ordering::Acquire)
+    }
+
+    pub(super) async fn manifest(&self) -> Option<Manifest> {
+        self.manifest.lock().await.clone()
+    }
+
+    /// Whether the files of a backup's cut still stay. They are given up once space runs short.
+    pub(super) fn can_keep_cut(&self) -> bool {
+        if self.keeps_cut.load(Ordering::SeqCst) && self.space.shortage() > 0.0 {
+            self.keeps_cut.store(false, Ordering::SeqCst);
+        }
+        self.keeps_cut.load(Ordering::SeqCst)
     }
 
     /// Moves the store to the newest format, which must be durable before its first such record.

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 use crossbeam_utils::CachePadded;
+use tokio::sync::Notify;
 
 use super::batch::lone_frame_len;
 use crate::arena::PAGE;
@@ -25,6 +26,9 @@ pub(super) struct Grant {
     pub allowance: Allowance,
     /// What is still allowed, and what has been claimed and not yet appended.
     promised: Cell<u64>,
+    /// It is not renewed meanwhile, and tells `redeemed` of each claim that is appended.
+    is_suspended: Cell<bool>,
+    redeemed: Notify,
 }
 
 /// The most that a body can take: a frame of its own, and a page of the segment's index.
@@ -41,7 +45,8 @@ impl Allowance {
 impl Grant {
     pub fn new(shards: usize) -> Self {
         let most = shard_share(MAX_PROMISED_BYTES, shards) as u64;
-        Self { most, allowance: Allowance::default(), promised: 0.into() }
+        let (allowance, promised, is_suspended, redeemed) = Default::default();
+        Self { most, allowance, promised, is_suspended, redeemed }
     }
 
     pub fn promised(&self) -> u64 {
@@ -50,7 +55,7 @@ impl Grant {
 
     /// Whether so much has been used that it is worth renewing. Each renewal takes the callers' cache line.
     pub fn is_low(&self) -> bool {
-        self.promised.get() < self.most / 8 * 7
+        self.promised.get() < self.most / 8 * 7 && !self.is_suspended.get()
     }
 
     /// Promises up to `free` bytes in all.
@@ -67,5 +72,24 @@ impl Grant {
 
     pub fn redeem(&self, bytes: u64) {
         self.promised.update(|promised| promised - bytes);
+        if self.is_suspended.get() {
+            self.redeemed.notify_one();
+        }
+    }
+
+    pub fn suspend(&self) {
+        self.is_suspended.set(true);
+        self.revoke();
+    }
+
+    /// Waits until every claim on a suspended grant has been appended.
+    pub async fn wait_until_redeemed(&self) {
+        while self.promised() > 0 {
+            self.redeemed.notified().await;
+        }
+    }
+
+    pub fn resume(&self) {
+        self.is_suspended.set(false);
     }
 }

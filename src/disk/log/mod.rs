@@ -6,9 +6,10 @@
 //!
 //! The writer and compaction append, and the reader looks here for bytes that are not in the file yet.
 
-mod batch;
+pub(super) mod batch;
 pub(super) mod grant;
 pub(super) mod journal;
+mod pause;
 pub(super) mod writer;
 
 use std::rc::Rc;

@@ -437,6 +437,11 @@ impl LogWriter {
             _ => Box::pin(self.start_segment(segment_len_for(0), Priority::Compaction(0))).await?,
         }
         drop(lock);
+        self.finish_seals().await
+    }
+
+    /// Waits until the segments that have been retired are sealed.
+    pub async fn finish_seals(&self) -> Result<()> {
         self.retry_seals();
         self.wait_for_seals().await;
         self.ctx.dirs.check_writable(self.dir)?;
@@ -588,7 +593,7 @@ impl LogWriter {
     }
 
     /// Writes complete in any order, so zeros that are on their way could overwrite a later one.
-    async fn lock_appends(&self) -> MutexGuard<'_, ()> {
+    pub(super) async fn lock_appends(&self) -> MutexGuard<'_, ()> {
         let lock = self.append_lock.lock().await;
         while self.state.borrow().is_zeroing() {
             self.progress.notified().await;
@@ -611,7 +616,7 @@ impl LogWriter {
         tail
     }
 
-    fn retire_segment(&self) -> Result<()> {
+    pub(super) fn retire_segment(&self) -> Result<()> {
         self.send_batch();
         let Some(index_len) = self.state.borrow().appender.as_ref().map(Appender::index_len) else {
             return Ok(());

@@ -225,7 +225,10 @@ impl Compactor {
         // Whatever replaced or moved this segment's records must outlive a crash before it goes.
         self.log.make_durable().await?;
         segment.readers.wait_for_none().await;
-        if !self.ctx.may_free(segment.file.dir, segment.file.serial) {
+        // A backup may have begun meanwhile. Space from the reserve must be repaid all the same.
+        let is_kept =
+            priority == Priority::Normal && self.ctx.is_kept_for_backup(segment.file.serial);
+        if is_kept || !self.ctx.may_free(segment.file.dir, segment.file.serial) {
             return Ok(());
         }
         segment.file.draining.store(true, Ordering::Relaxed);

@@ -14,6 +14,7 @@ mod victims;
 
 use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use self::compaction::Compactor;
@@ -40,6 +41,8 @@ const LAST_RETRY: Duration = Duration::from_secs(60);
 const QUIET_PERIOD: Duration = Duration::from_secs(5);
 /// Sealing an open segment costs a few pages, so it must hold this much garbage.
 const MIN_OPEN_GARBAGE_BYTES: u64 = 8 * PAGE as u64;
+/// The next backup copies merged segments again, so it lets this many small ones gather.
+const SMALL_SEGMENTS_BEFORE_BACKUP: usize = 32;
 
 pub(crate) struct Reclaimer {
     ctx: Rc<Context>,
@@ -83,6 +86,16 @@ impl Reclaimer {
         self.compactor.retry_stuck_segments();
         self.reaper.reap().await?;
         self.tidy(Goal::Thorough, |_| true).await
+    }
+
+    /// Each backup seals the open segments, however little they hold. This keeps those from piling up.
+    pub(super) async fn merge_before_backup(&self) -> Result<()> {
+        for dir in (0..self.ctx.dirs.roots.len()).filter(|_| !self.ctx.settings.is_read_only) {
+            if Candidates::of(&self.ctx).small_segments(dir).len() >= SMALL_SEGMENTS_BEFORE_BACKUP {
+                self.compactor.merge_small_segments(dir, Goal::Tidy.allowance(&self.ctx)).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Waits until a cache's files are within its quota, which has just changed.
@@ -171,6 +184,7 @@ impl Reclaimer {
 
     pub(super) async fn keep_compacting(&self, copies: &dyn Copies) {
         while !self.ctx.stopping.get() {
+            self.reaper.release_kept();
             self.answer_requests(copies).await;
             let mut has_freed = false;
             for outcome in [
@@ -240,6 +254,8 @@ impl Reclaimer {
     }
 
     async fn free_some_space(&self, copies: &dyn Copies) -> Result<()> {
+        // A writer comes before a backup.
+        self.ctx.dirs.keeps_cut.store(false, SeqCst);
         self.reaper.reap().await?;
         let _guard = self.compactor.lock.lock().await;
         for log_writer in self.log.writers() {

@@ -8,11 +8,13 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
+use crate::disk::dirs::backup_folder::BackupFolder;
 use crate::disk::dirs::inventory::Inventory;
 use crate::disk::dirs::membership::Membership;
 use crate::disk::dirs::{Directories, inventory};
+use crate::disk::format::backup::FileName;
 use crate::disk::format::names::{INVENTORY, SegmentName};
-use crate::disk::format::{Eras, Manifest, Serial, names};
+use crate::disk::format::{Eras, Manifest, MarkerState, Serial, names};
 use crate::disk::log::journal;
 use crate::disk::log::journal::journal_len;
 use crate::disk::placement::Slot;
@@ -88,9 +90,17 @@ impl Store {
         let buffers = pools[0].clone();
         let membership = match settings.durability {
             Durability::Scratch => None,
-            _ => Some(
-                Membership::check(io, &buffers, roots.clone(), settings, retired, entropy).await?,
-            ),
+            _ => {
+                for root in &roots {
+                    BackupFolder { io, buffers: &buffers, root: &root.path }
+                        .check_finished()
+                        .await?;
+                }
+                Some(
+                    Membership::check(io, &buffers, roots.clone(), settings, retired, entropy)
+                        .await?,
+                )
+            }
         };
         let roots = membership.as_ref().map_or(roots, Membership::roots);
         let manifest = membership.as_ref().map(|it| it.manifest.clone());
@@ -140,12 +150,18 @@ impl Store {
 
     async fn take_inventory(&mut self, io: &Io, dir: usize, settings: DiskSettings) -> Result<()> {
         let (root, folder) = (&self.dirs.roots[dir].path, self.dirs.segments_folder(dir));
+        let backup = BackupFolder { io, buffers: &self.buffers[0], root };
         if !settings.is_read_only {
+            backup.finish_commit().await?;
+            backup.abandon().await?;
             io.create_dir(&folder).await?;
             io.create_dir(&root.join(INVENTORY)).await?;
             // A killed process may have left entries, or deletions, that a power loss would still undo.
             io.sync_dir(root).await?;
             io.sync_dir(&folder).await?;
+        } else if let Some(files) = backup.committed_files().await? {
+            files.into_iter().for_each(|(name, path)| self.add_file(dir, name, path, settings));
+            return Ok(());
         }
         let mut inventory = Inventory::read(io, root).await?;
         for name in
@@ -173,6 +189,19 @@ impl Store {
             }
         }
         Ok(())
+    }
+
+    /// Takes a file of a backup that is not in its place yet.
+    fn add_file(&mut self, dir: usize, name: FileName, path: PathBuf, settings: DiskSettings) {
+        match name {
+            FileName::Segment(name) => {
+                self.dirs.space.count_segments(dir, 1);
+                let file = SegmentFile::new(name, dir, &self.dirs, settings.placement);
+                let marker_state = Some(MarkerState::Sealed);
+                self.segments.push(Arc::new(SegmentFile { path, marker_state, ..file }));
+            }
+            FileName::Blob(name) => _ = self.unclaimed.get_mut().insert(name, (dir, path)),
+        }
     }
 
     async fn read_journals(

@@ -65,6 +65,8 @@ impl Engine {
     /// It fails if a directory has stopped working: that one must be brought back, or
     /// [retired](crate::Config::retire_dir).
     pub async fn repair(&self, progress: impl FnMut(&Verification)) -> Result<Verification> {
+        // A backup would keep the damaged segments from being deleted.
+        let _turn = self.shared().backups.lock().await;
         let report = self.check(true, progress).await?;
         self.flush().await.map(|()| report)
     }

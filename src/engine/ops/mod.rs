@@ -3,6 +3,7 @@
 //! They keep no state. Each checks its arguments, sends requests to the shards, and puts the answers
 //! together, so dropping its future at any point is safe.
 
+mod backup;
 pub(crate) mod compute;
 mod conditional;
 mod listing;

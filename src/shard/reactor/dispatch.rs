@@ -14,6 +14,7 @@ use futures_util::{FutureExt, StreamExt};
 use crate::io::Clock;
 use crate::shard::budget::{Budget, Spiller};
 use crate::shard::mailbox::Credits;
+use crate::shard::ops::backup::back_up;
 use crate::shard::ops::expiry::{Alarm, Expirer};
 use crate::shard::ops::get::ReadOps;
 use crate::shard::ops::handles::Handles;
@@ -257,6 +258,13 @@ impl Dispatcher<'_> {
                 self.answer(reply, shard.disk.log.flush().await);
             }
             Request::Compact(reply) => self.answer(reply, shard.disk.reclaimer.compact().await),
+            Request::Backup(request, reply) => {
+                let backup = Box::pin(back_up(shard, request, || reply.is_closed())).await;
+                self.answer(reply, backup)
+            }
+            Request::Cut(cut, reply) => {
+                self.answer(reply, Box::pin(shard.disk.join_cut(&cut)).await)
+            }
             Request::Audit(reply) => self.answer(reply, shard.disk.recovery.audit().await),
             Request::Repair(reply) => self.answer(reply, shard.disk.recovery.repair().await),
             Request::Verify { target, repair, reply } => {
