@@ -4,6 +4,7 @@
 //! several lives, each a [`process`] that runs the [`workload`], and the [`model`] judges what the
 //! clients saw and what each open finds. `docs/durability.md` has the commands.
 
+mod backup;
 mod cases;
 mod compaction;
 mod eviction;

@@ -149,6 +149,11 @@ impl Model {
         &self.histories[id].start
     }
 
+    /// What each id may hold in a backup that began at `began`, and has just ended or been cut short.
+    pub fn in_backup(&self, began: u64) -> Vec<Vec<State>> {
+        self.histories.iter().map(|history| history.survivors(began)).collect()
+    }
+
     /// The values of `id` whose puts had not returned at `time`.
     pub fn unsettled(&self, id: usize, time: u64) -> impl Iterator<Item = State> {
         let events = self.histories[id].events.iter();

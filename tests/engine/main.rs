@@ -1,6 +1,7 @@
 //! The engine through its public API, on real files.
 
 mod access;
+mod backup;
 mod bad_config;
 mod bad_requests;
 mod cache;

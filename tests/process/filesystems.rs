@@ -124,8 +124,27 @@ fn a_store_opens_on_a_read_only_mount() {
         for name in ["live", "crashed"] {
             let engine = open(config(name).read_only(true));
             assert_blocks(&engine, 0..20, KIB);
+            let elsewhere = Sandbox::new();
+            engine.backup(elsewhere.path()).unwrap();
+            assert_blocks(&open(elsewhere.persistent()), 0..20, KIB);
             engine.stop().unwrap();
         }
+    });
+}
+
+#[test]
+fn a_backup_that_fills_its_disk_gives_the_space_back_and_leaves_the_last() {
+    Filesystem::Ext4.test(|dir| {
+        let elsewhere = Sandbox::new();
+        let engine = open(elsewhere.persistent());
+        put_blocks(&engine, 0..10, 300 * KIB, DiskOnly);
+        engine.backup(dir).unwrap();
+        put_blocks(&engine, 10..120, 300 * KIB, DiskOnly);
+        assert_fails(engine.backup(dir), DiskFull, &[]);
+        assert!(allocated_bytes(dir) < 4 * MIB);
+        let backup = open(small().dir(dir).persistent(SyncMode::Always));
+        assert_eq!(backup.list("").unwrap().len(), 10);
+        assert_blocks(&backup, 0..10, 300 * KIB);
     });
 }
 
