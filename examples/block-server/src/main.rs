@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::Router;
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::serve::ListenerExt;
 use blockyard::{Config, Engine, SyncMode, parse_size};
 use clap::Parser;
@@ -19,6 +19,8 @@ use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::http::Failure;
+
 /// How long requests may go on after a signal. Docker kills a process after ten seconds.
 const GRACE: Duration = Duration::from_secs(8);
 
@@ -26,7 +28,7 @@ const GRACE: Duration = Duration::from_secs(8);
 const LATENCY_BUCKETS: [f64; 12] =
     [3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0];
 
-/// Serves PUT, GET and DELETE on /blocks/ID, and /metrics
+/// Serves PUT, GET and DELETE on /blocks/ID, /metrics and /backup
 #[derive(Parser)]
 struct Args {
     /// Where to listen. There is no authentication, so think before leaving loopback
@@ -44,6 +46,10 @@ struct Args {
     /// Keep each block as a file here, through tokio::fs, for comparison
     #[arg(long, value_name = "DIR", group = "store", conflicts_with = "memory")]
     plain_files: Option<PathBuf>,
+
+    /// Back the store up to this directory at each POST /backup
+    #[arg(long, value_name = "DIR", requires = "store", conflicts_with = "plain_files")]
+    backup_to: Option<PathBuf>,
 
     /// The budget for blocks in memory [default: a quarter of the memory limit]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
@@ -63,12 +69,23 @@ async fn main() -> Result<()> {
     // The recorder must be there before the engine opens.
     let recorder = PrometheusBuilder::new().set_buckets(&LATENCY_BUCKETS)?.install_recorder()?;
     let engine = Engine::open(args.config()?.metrics("blocks")).await?;
-    let routes = blocks::routes(engine.clone(), args.max_body)
+    let mut routes = blocks::routes(engine.clone(), args.max_body)
         .route("/metrics", get(async move || recorder.render()));
+    if let Some(dest) = args.backup_to {
+        let engine = engine.clone();
+        routes = routes.route("/backup", post(move || back_up(engine, dest)));
+    }
     let served = serve(routes, args.listen).await;
     // Dropping the engine would stop it too, but could not report a failed sync.
     engine.stop().await?;
     served
+}
+
+/// The operator names `dest`, never the client. A client that hangs up drops this future, which leaves the
+/// last backup.
+async fn back_up(engine: Engine, dest: PathBuf) -> Result<String, Failure> {
+    let backup = engine.backup(dest).await.map_err(|error| Failure::Store(error.into()))?;
+    Ok(format!("copied {} of {} bytes\n", backup.copied_bytes, backup.total_bytes))
 }
 
 impl Args {

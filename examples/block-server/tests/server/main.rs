@@ -107,6 +107,22 @@ fn a_signal_lets_an_upload_finish_and_a_restart_finds_it() {
 }
 
 #[test]
+fn a_backup_of_the_running_server_serves_what_it_had() {
+    let dir = sandbox();
+    let server = Server::start(&dir, "--dir store --backup-to copy");
+    server.put("a", b"before");
+    assert_eq!(server.ask("POST /backup", "").status, 200);
+    assert!(server.ask("POST /backup", "").text().starts_with("copied 0 of"));
+    server.put("a", b"after");
+
+    let restored = Server::start(&dir, "--dir copy");
+    assert_eq!(restored.get("a").text(), "before");
+    assert_eq!(restored.ask("POST /backup", "").status, 404);
+    let refusal = server.ask("POST /backup", "");
+    assert_eq!((refusal.status, &*refusal.text()), (500, "the store failed\n"));
+}
+
+#[test]
 fn the_temporary_store_reports_metrics_and_leaves_nothing() {
     let dir = sandbox();
     let mut server = Server::start(&dir, "");

@@ -1,5 +1,6 @@
 //! The commands. Each is a module with a clap `Args`, whose doc comment is its help, and a `run`.
 
+mod backup;
 mod bench;
 mod compact;
 mod completions;
@@ -26,6 +27,7 @@ pub enum Command {
     Stat(stat::Args),
     Import(import::Args),
     Export(export::Args),
+    Backup(backup::Args),
     Stats(stats::Args),
     Verify(verify::Args),
     Repair(repair::Args),
@@ -48,6 +50,7 @@ impl Command {
             Self::Stat(args) => stat::run(args),
             Self::Import(args) => import::run(args),
             Self::Export(args) => export::run(args),
+            Self::Backup(args) => backup::run(args),
             Self::Stats(args) => stats::run(args),
             Self::Verify(args) => verify::run(args),
             Self::Repair(args) => repair::run(args),

@@ -1,5 +1,6 @@
 //! The `blockyard` binary, run as its users run it.
 
+mod backup;
 mod bench;
 mod blocks;
 mod changing;
