@@ -103,7 +103,8 @@ impl<'a> Destination<'a> {
         )
     }
 
-    /// An open that only compacts makes newer segments, but their records keep their versions.
+    /// An open that only reads may still write segments, but only with tombstones of expired blocks and with
+    /// puts that keep their versions.
     async fn check_unchanged(&self) -> Result<()> {
         let (folder, epoch) = (self.root.path.join(SEGMENTS), self.last.epoch);
         let names = self.io.list_if_there(&folder).await?;
@@ -111,8 +112,8 @@ impl<'a> Destination<'a> {
         for name in names.filter(|name| name.serial.epoch > epoch) {
             let file = self.io.open(&folder.join(name.to_string()), self.read_mode()).await?;
             let catalog = self.reader(name, &file).contents().await?.catalog;
-            if catalog.records().flatten().any(|record| record.version.epoch > epoch) {
-                return Err(self.refusal("has puts or removes of its own, which would be lost"));
+            if catalog.records().flatten().any(|it| it.put.is_some() && it.version.epoch > epoch) {
+                return Err(self.refusal("has blocks of its own, which would be lost"));
             }
         }
         Ok(())

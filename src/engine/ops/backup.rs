@@ -15,7 +15,7 @@ impl Engine {
     /// that has returned so far. The copy is a store, and is durable when this returns.
     ///
     /// A later backup to the same place copies only what is new. One that fails or is dropped leaves the last
-    /// one. It refuses a `dest` that has another store or changes of its own, and fails if a block is damaged.
+    /// one. It refuses a `dest` that has another store or blocks of its own, and fails if a block is damaged.
     /// A scratch store or a cache has no backup.
     ///
     /// ```

@@ -7,10 +7,19 @@ use futures_util::future::join_all;
 
 use crate::disk::{Backup, Cut, Destination};
 use crate::offload::off_shard;
-use crate::shard::mailbox::{Mailbox, Weight};
+use crate::shard::mailbox::{Mailbox, Weight, shard_panicked};
 use crate::shard::request::{BackupRequest, Request};
 use crate::shard::state::Shard;
 use crate::{Error, ErrorKind, Result};
+
+/// Keeps the other shards from waiting for ever if the leader panics during a cut.
+struct Release<'a>(&'a Cut);
+
+impl Drop for Release<'_> {
+    fn drop(&mut self) {
+        self.0.abort(&shard_panicked());
+    }
+}
 
 /// Runs a backup for as long as the engine runs and `is_abandoned` says `false`.
 pub(in crate::shard) async fn back_up(
@@ -23,6 +32,7 @@ pub(in crate::shard) async fn back_up(
         false => Ok(()),
     };
     let take_cut = async |cut: &Arc<Cut>| {
+        let _release = Release(cut);
         let ask = |mailbox: &Arc<Mailbox>| {
             let answer = mailbox.deliver(Weight::Exempt, |reply| Request::Cut(cut.clone(), reply));
             answer.inspect_err(|error| cut.abort(error))

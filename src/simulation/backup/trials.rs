@@ -2,13 +2,14 @@
 
 use std::cell::{Cell, RefCell};
 use std::ops::ControlFlow::{self, Break, Continue};
+use std::rc::Rc;
 
 use fastrand::Rng;
 use futures_lite::future::{or, yield_now};
 use futures_util::FutureExt;
 use futures_util::future::{join, join_all};
 
-use super::{DEST, back_up, backup_config, restore};
+use super::{back_up, backup_config, restore};
 use crate::io::sim::{Crash, Fault, Machine, Step};
 use crate::simulation::cases::live_and_stop;
 use crate::simulation::history::State;
@@ -29,7 +30,7 @@ struct Trial<'a> {
     random: RefCell<Rng>,
     machine: Machine,
     layout: Layout,
-    model: std::rc::Rc<RefCell<Model>>,
+    model: Rc<RefCell<Model>>,
     /// The last backup that returned `Ok`, and those that have ended otherwise since.
     ended: RefCell<Vec<Allowed>>,
     /// When each backup began that may still be running. A dropped one is, until another has ended.
@@ -189,12 +190,10 @@ impl Trial<'_> {
             self.layout = self.layout.changed(&mut random);
         }
         // This gives the backup segments of its own, with names that the store may use too.
-        let may_expire = self.scenario.ttls.iter().any(Option::is_some);
-        if self.finished.get() > 0 && !may_expire && random.u8(..3) == 0 {
-            let compact = async |engine: &Engine| engine.compact().await.expect(DEST);
-            let before = self.machine.after(Crash::Kill, 0);
-            live_and_stop(&before, backup_config(), compact);
-            self.machine = before.after(Crash::Kill, 0);
+        if self.finished.get() > 0 && random.u8(..3) == 0 {
+            let compact = async |engine: &Engine| engine.compact().await.unwrap();
+            live_and_stop(&self.machine, backup_config(), compact);
+            self.machine = self.machine.after(Crash::Kill, 0);
         }
     }
 }

@@ -97,6 +97,9 @@ fn nothing_but_an_unchanged_backup_of_the_same_store_is_replaced() {
     let reader = open(store_in(&dest).read_only(true));
     refuses(&dest, InUse, "in use");
     reader.stop().unwrap();
+    assert!(open(store_in(&dest)).remove("id").unwrap());
+    engine.backup(&dest).unwrap();
+    assert_holds(&open_verified(store_in(&dest)), "id", b"bytes");
     open(store_in(&dest)).put("its own", "bytes", DiskOnly).unwrap();
     refuses(&dest, InvalidInput, "of its own");
 
