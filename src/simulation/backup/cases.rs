@@ -3,9 +3,10 @@
 use std::cell::Cell;
 use std::ops::{ControlFlow, Range};
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::Duration;
 
-use futures_lite::future::{or, zip};
+use futures_lite::future::{or, yield_now, zip};
 use futures_util::FutureExt;
 
 use super::{Blocks, DEST, back_up, backup_config, restore};
@@ -113,7 +114,7 @@ fn a_change_is_in_a_backup_only_with_all_that_came_before_it() {
             let (id, number) = (puts.get() % IDS, puts.get().to_string());
             engine.put(id.to_string(), number, DiskOnly).await.unwrap();
             puts.update(|puts| puts + 1);
-            futures_lite::future::yield_now().await;
+            yield_now().await;
         };
         let backups = async |engine: &Engine| {
             for _ in 0..3 {
@@ -132,13 +133,46 @@ fn a_change_is_in_a_backup_only_with_all_that_came_before_it() {
 }
 
 #[test]
+fn no_shard_takes_changes_while_another_has_yet_to_be_cut() {
+    let (machine, refusals) = (Machine::new(1), Rc::new(Cell::new(0)));
+    let wait_for = async |count| {
+        while refusals.get() < count {
+            yield_now().await;
+        }
+    };
+    open(&machine, persistent().shards(2).persistent(SyncMode::OnFlush)).finish(async |engine| {
+        let put = async |id, bytes| engine.put(id, bytes, DiskOnly).await.unwrap();
+        assert_eq!(["0", "1", "3"].map(|id| engine.shard_of(id)), [0, 1, 1]);
+        put("1", vec![0]).await;
+        // Shard 1 is slow to start a segment, which holds its cut up. Its open batch still takes small puts.
+        let (old, count) = (machine.files(), refusals.clone());
+        machine.inject(move |fault, path| {
+            let is_new = old.iter().all(|it| it.0 != path);
+            let is_slow = is_new && path.to_string_lossy().ends_with("1of2.seg");
+            let strikes = fault == Fault::Again && is_slow && count.get() < 900;
+            count.update(|count| count + u32::from(strikes));
+            strikes
+        });
+        let backup = wait_for(1).then(|()| back_up(engine, &machine));
+        let in_order = async {
+            wait_for(400).await;
+            put("0", vec![1]).await;
+            put("1", vec![1]).await;
+        };
+        zip(backup, zip(put("3", vec![0; 100_000]), in_order)).await.0.unwrap();
+    });
+    let found = restore(&machine, true).unwrap();
+    assert!(found.contains_key("0") || found["1"].0 == [0], "it has only the later put");
+}
+
+#[test]
 fn a_stalled_backup_holds_up_no_writer_and_catches_up() {
     for quota in [None, Some(1600 << 10)] {
         let machine = Machine::new(1);
         let mut process = open(&machine, quota.into_iter().fold(config(), Config::disk_quota));
         process.finish(async |engine| put_all(engine, 0..12, 0).await);
         // Each write is refused and repeated, hundreds of times.
-        let (is_stalled, mut tries) = (std::rc::Rc::new(Cell::new(true)), 0);
+        let (is_stalled, mut tries) = (Rc::new(Cell::new(true)), 0);
         let stalls = is_stalled.clone();
         machine.inject(move |fault, path| {
             let is_copy = path.extension().is_some_and(|it| it == "part");
