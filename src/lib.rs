@@ -60,6 +60,7 @@ pub use block_id::{BlockId, BlockKind};
 pub use bytes::Bytes;
 pub use cache::Cache;
 pub use compression::Compression;
+pub use disk::Backup;
 pub use engine::{
     BlockReader, BlockStream, BlockWriter, Computed, Config, Engine, IoMode, PendingPut, Pinning,
     ShardTask, SyncMode, Verification, blocking,
