@@ -14,7 +14,6 @@ mod disk;
 mod interfaces;
 mod listing;
 mod memory;
-#[cfg(feature = "metrics")]
 mod metrics;
 mod model;
 mod policy;

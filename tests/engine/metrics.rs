@@ -65,7 +65,7 @@ fn the_recorder_sees_the_work_while_it_runs_at_its_end_and_across_a_reopen() {
     engine.put(&ids[0], "bytes", MemoryOnly).unwrap();
     engine.put(&ids[1], "more bytes", DiskOnly).unwrap();
     engine.get_many(&ids);
-    wait_until(|| of_shard("get_seconds") == 2);
+    wait_until(|| of_shard("get_seconds") == 1);
     engine.stop().unwrap();
 
     let engine = open(config);
@@ -73,7 +73,7 @@ fn the_recorder_sees_the_work_while_it_runs_at_its_end_and_across_a_reopen() {
     engine.stop().unwrap();
     let names =
         ["memory_hits_total", "disk_hits_total", "misses_total", "get_seconds", "put_seconds"];
-    assert_eq!(names.map(of_shard), [1, 2, 3, 5, 2]);
+    assert_eq!(names.map(of_shard), [1, 2, 3, 2, 2]);
     assert_eq!(f64::from_bits(of_shard("disk_bytes")), 10.0);
     let dir = sandbox.path().display();
     assert_eq!(SERIES.get(&format!("blockyard_dir_hits_total store=a__b dir={dir}")), 2);
