@@ -49,6 +49,7 @@ pub(crate) use self::claim::{Claim, ClaimKind, Root, STORE_FOLDER};
 pub(crate) use self::op::{Access, File, OpenMode, WeakFile};
 use self::op::{Backend, Completion, Op, Outcome, was_not_tried};
 pub(crate) use self::runtime::Runtime;
+pub(crate) use self::scratch::PREFIX as SCRATCH_PREFIX;
 use crate::arena::{PAGE, Piece};
 use crate::{Error, Result};
 

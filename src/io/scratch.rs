@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use super::lock::FolderLock;
 use super::op::Access;
 
-const PREFIX: &str = "blockmgr-";
+pub(crate) const PREFIX: &str = "blockmgr-";
 
 /// Spark's own folders have the same kind of name. This file tells ours from them.
 const MARKER: &str = ".blockyard-scratch";

@@ -19,7 +19,7 @@ use crate::io::{CallerRings, Root};
 use crate::memory::{Entry, HitIndex, Ledger, Payloads, Queued};
 use crate::serial::Serial;
 use crate::single_flight::SingleFlight;
-use crate::stats::Finding;
+use crate::stats::{Finding, StreamStatsSource};
 use crate::{Block, BlockId, BlockStatus, Error, PutOptions, Result, StorageLevel, Version};
 
 /// Enough that two threads seldom meet on one, few enough to stay in a core's cache.
@@ -52,8 +52,8 @@ pub(crate) struct Shared {
     pub(super) gathering: Mutex<()>,
     /// Held while a shard evicts for a lower budget. If two did, each would evict the whole excess.
     pub(super) shrinking: Mutex<()>,
-    /// Held by the one receiver tracker that may use the store's stream state.
-    pub tracking: Arc<Mutex<()>>,
+    /// Set by the one receiver tracker that may use the store's stream state.
+    pub tracking: parking_lot::Mutex<Option<StreamStatsSource>>,
     pub(super) barrier: Barrier,
     /// By shard, the loads under way. Each gives its block, and whether that is in the store.
     pub loads: Vec<SingleFlight<(Block, bool)>>,
@@ -92,7 +92,7 @@ impl Shared {
             writer_buffers: Ledger::new(MIN_WRITER_BYTES.max(settings.memory_budget / 4), 1),
             gathering: Mutex::new(()),
             shrinking: Mutex::new(()),
-            tracking: Arc::default(),
+            tracking: None.into(),
             barrier: Barrier::new(shards),
             loads: (0..shards).map(|_| SingleFlight::default()).collect(),
             store: OnceCell::new(),
