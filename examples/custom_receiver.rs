@@ -41,7 +41,7 @@ impl Receiver for EventLog {
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let dir = env::args_os().nth(1).ok_or("name a directory for the store")?;
     let engine = Engine::open(Config::new().dir(dir).persistent(SyncMode::Always))?;
-    let builder = ReceiverTracker::builder().receiver(EventLog { len: 1000 });
+    let builder = ReceiverTracker::builder().named_receiver("events", EventLog { len: 1000 });
     let (_tracker, batches) = builder.blocking_start(engine.as_async())?;
 
     for batch in batches.blocking() {

@@ -1,6 +1,7 @@
 //! What an engine reports about itself. Counters start at zero when it opens.
 
 mod latency;
+mod streams;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -8,6 +9,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize, Serializer};
 
 pub use self::latency::Latency;
+pub(crate) use self::streams::StreamStatsSource;
+pub use self::streams::{InputStats, StreamStats, WaitReason};
 
 /// A snapshot of an engine, from [`Engine::stats`](crate::Engine::stats).
 ///
@@ -48,6 +51,9 @@ pub struct Stats {
     pub dirs: Vec<DirStats>,
     /// What recovery found when the store was opened. Empty after a clean stop.
     pub findings: Vec<Finding>,
+    /// The [streams](crate::stream), while a tracker runs.
+    #[serde(default)]
+    pub streams: Option<StreamStats>,
 }
 
 impl Stats {

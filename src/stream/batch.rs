@@ -3,6 +3,7 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{self, Poll};
 use std::time::{Duration, SystemTime};
 
@@ -10,7 +11,7 @@ use futures_util::{Stream, TryStreamExt};
 use tokio::sync::{mpsc, oneshot};
 
 use super::context::Context;
-use super::tracker::{Ack, Allocation, Outbox};
+use super::tracker::{Ack, Delivery, Outbox};
 use super::{BlockInfo, Records};
 use crate::Result;
 use crate::engine::blocking::wait;
@@ -30,8 +31,12 @@ pub struct Batches {
 #[derive(Debug)]
 pub struct BlockingBatches(Batches);
 
-/// The blocks that were reported in one batch interval. Dropping it without
-/// [acknowledging](Self::ack) it has it delivered again, with the same time and contents.
+/// The blocks that were reported in one batch interval, up to a
+/// [size limit](super::Builder::max_batch_bytes).
+///
+/// Dropping it without [acknowledging](Self::ack) it has it delivered again, with the same time and
+/// contents. That is after 100 ms, which doubles with each [attempt](Self::attempt) up to 30 s, and
+/// later batches wait behind it.
 ///
 /// ```
 /// # use blockyard::{Config, Engine};
@@ -50,7 +55,7 @@ pub struct BlockingBatches(Batches);
 #[must_use = "a batch that is not acknowledged is delivered again"]
 pub struct Batch {
     link: Link,
-    allocation: Arc<Allocation>,
+    delivery: Delivery,
     delivered_at: Duration,
     is_acknowledged: bool,
 }
@@ -89,14 +94,15 @@ impl Stream for Batches {
         if self.has_ended {
             return Poll::Ready(None);
         }
-        self.link.outbox.poll_take(cx).map(|allocation| {
+        let delivered_at = self.link.context.runtime.now();
+        self.link.outbox.poll_take(cx, delivered_at).map(|delivery| {
             let link = self.link.clone();
-            let Some(allocation) = allocation else {
+            let Some(delivery) = delivery else {
                 self.has_ended = true;
                 return link.context.outcome().err().map(Err);
             };
-            let delivered_at = link.context.runtime.now();
-            Some(Ok(Batch { link, allocation, delivered_at, is_acknowledged: false }))
+            link.context.redeliveries.fetch_add((delivery.attempt > 1).into(), Relaxed);
+            Some(Ok(Batch { link, delivery, delivered_at, is_acknowledged: false }))
         })
     }
 }
@@ -116,20 +122,27 @@ impl Iterator for BlockingBatches {
 }
 
 impl Batch {
-    /// The end of its interval, in whole milliseconds. It identifies the batch: each has a later
-    /// time than the one before, also across restarts and when the clock steps back.
+    /// The end of its interval, or when it was made if that was earlier, in whole milliseconds. It
+    /// identifies the batch: each has a later time than the one before, also across restarts and when
+    /// the clock steps back.
     pub fn time(&self) -> SystemTime {
-        SystemTime::UNIX_EPOCH + Duration::from_millis(self.allocation.time_ms)
+        SystemTime::UNIX_EPOCH + Duration::from_millis(self.delivery.allocation.time_ms)
+    }
+
+    /// How many times this tracker has delivered it, from 1. A consumer that keeps failing can give
+    /// up by this, and acknowledge the batch.
+    pub fn attempt(&self) -> u32 {
+        self.delivery.attempt
     }
 
     /// Its blocks, by input stream and then in the order that they were cut.
     pub fn blocks(&self) -> &[BlockInfo] {
-        &self.allocation.blocks
+        &self.delivery.allocation.blocks
     }
 
     /// Its blocks from one input stream.
     pub fn blocks_of(&self, stream: u32) -> &[BlockInfo] {
-        self.allocation.blocks_of(stream)
+        self.delivery.allocation.blocks_of(stream)
     }
 
     /// The number of records in all its blocks.
@@ -140,7 +153,7 @@ impl Batch {
     /// The number of records that were skipped since the batch before it, for being over
     /// [the limit](super::Builder::max_record_bytes). It is 0 for a batch of an earlier tracker's.
     pub fn skipped_records(&self) -> u64 {
-        self.allocation.skipped
+        self.delivery.allocation.skipped
     }
 
     /// The size of all its blocks.
@@ -163,7 +176,7 @@ impl Batch {
     pub async fn ack(mut self) -> Result<()> {
         let Link { context, acks, .. } = &self.link;
         let (done, outcome) = oneshot::channel();
-        let (allocation, delivered_at) = (self.allocation.clone(), self.delivered_at);
+        let (allocation, delivered_at) = (self.delivery.allocation.clone(), self.delivered_at);
         self.is_acknowledged = true;
         let _ = acks.send(Ack { allocation, delivered_at, done_at: context.runtime.now(), done });
         outcome.await.unwrap_or_else(|_| Err(context.why_stopped()))
@@ -183,7 +196,7 @@ impl Batch {
 impl Drop for Batch {
     fn drop(&mut self) {
         if !self.is_acknowledged {
-            self.link.outbox.offer(self.allocation.clone());
+            self.link.outbox.offer_again(self.delivery.clone(), self.link.context.runtime.now());
         }
     }
 }

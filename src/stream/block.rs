@@ -1,6 +1,7 @@
 //! What a generator reports about a block that it has stored.
 
 use bytes::Bytes;
+use smol_str::SmolStr;
 
 use super::Framing;
 use crate::BlockId;
@@ -16,6 +17,7 @@ const OVERHEAD_BYTES: u64 = 512;
 pub struct BlockInfo {
     pub(super) id: BlockId,
     pub(super) stream: u32,
+    pub(super) stream_name: SmolStr,
     pub(super) number: u64,
     pub(super) framing: Framing,
     pub(super) records: u64,
@@ -29,9 +31,15 @@ impl BlockInfo {
         &self.id
     }
 
-    /// The input stream that it came from.
+    /// The number that its input stream has in this tracker, which can differ from the one in its
+    /// id. If an earlier tracker received it and the stream is gone, no receiver has this number.
     pub fn stream(&self) -> u32 {
         self.stream
+    }
+
+    /// The [name](super::Builder::named_receiver) of the input stream that it came from.
+    pub fn stream_name(&self) -> &str {
+        &self.stream_name
     }
 
     /// The number in its id. A block that is cut later has a higher one.

@@ -9,6 +9,7 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 
 use super::context::Context;
+use super::names::Names;
 use super::runtime::{Runtime, ShardRuntime};
 use super::settings::Settings;
 use super::store::Store;
@@ -23,6 +24,7 @@ type Supervise = Box<dyn FnOnce(SupervisorTask) -> LocalBoxFuture<'static, ()> +
 #[must_use]
 pub struct Builder {
     settings: Settings,
+    names: Names,
     receivers: Vec<Supervise>,
 }
 
@@ -43,16 +45,30 @@ impl Builder {
             max_block_bytes: 1 << 20,
             max_record_bytes: None,
             max_backlog_bytes: None,
+            max_batch_bytes: None,
             max_rate: None,
             estimator: None,
             discarded_states: Vec::new(),
         };
-        Self { settings, receivers: Vec::new() }
+        Self { settings, names: Names::default(), receivers: Vec::new() }
     }
 
-    /// Adds an input stream. Streams are numbered from 0 in this order, and a persistent store
-    /// keeps each one's metadata under its number.
-    pub fn receiver(mut self, receiver: impl Receiver) -> Self {
+    /// Adds an input stream. Streams are numbered from 0 in the order that they are added.
+    ///
+    /// The store keeps the stream's metadata and positions under `name`, so receivers can come, go
+    /// and change places between starts. A name is up to 128 ASCII letters, digits, `-`, `_` or `.`.
+    pub fn named_receiver(self, name: impl AsRef<str>, receiver: impl Receiver) -> Self {
+        self.add(Some(name.as_ref()), receiver)
+    }
+
+    /// Adds an input stream that is called by its place among those without a name: `0`, `1` and so
+    /// on. If they keep state they must keep their order, and a start with fewer of them is refused.
+    pub fn receiver(self, receiver: impl Receiver) -> Self {
+        self.add(None, receiver)
+    }
+
+    fn add(mut self, name: Option<&str>, receiver: impl Receiver) -> Self {
+        self.names.push(name);
         self.receivers.push(Box::new(|task| task.supervise(receiver).boxed_local()));
         self
     }
@@ -94,10 +110,20 @@ impl Builder {
         self
     }
 
-    /// Receivers wait while this many bytes have been received and not acknowledged. The default is
-    /// half of the engine's memory budget. What does not fit in the budget goes to disk.
+    /// Receivers wait while this many bytes have been received and not acknowledged. What does not
+    /// fit in the memory budget goes to disk.
+    ///
+    /// The default is three quarters of the disk quota or of the free space at the start, whichever
+    /// is less. A scratch store adds half of its memory budget.
     pub fn max_backlog_bytes(mut self, bytes: u64) -> Self {
         self.settings.max_backlog_bytes = Some(bytes);
+        self
+    }
+
+    /// A batch is made early rather than grow beyond this size. Only a single block makes a larger
+    /// one. The default is 64 MiB, or a quarter of the backlog's limit if that is less.
+    pub fn max_batch_bytes(mut self, bytes: u64) -> Self {
+        self.settings.max_batch_bytes = Some(bytes);
         self
     }
 
@@ -128,10 +154,8 @@ impl Builder {
     ///
     /// An engine runs one tracker at a time: a second fails with [`InUse`](ErrorKind::InUse).
     pub async fn start(self, engine: &Engine) -> Result<(ReceiverTracker, Batches)> {
-        let in_use = || Error::new(ErrorKind::InUse, "the engine's streams are already running");
-        let claim = engine.claim_streams().ok_or_else(in_use)?;
         let runtime = Arc::new(ShardRuntime::new(engine.clone()));
-        self.start_on(Arc::new(engine.clone()), runtime, claim).await
+        self.start_on(Arc::new(engine.clone()), runtime).await
     }
 
     /// [`start`](Self::start) for plain threads.
@@ -139,17 +163,18 @@ impl Builder {
         wait(self.start(engine))
     }
 
-    /// `claim` is dropped once the streams no longer touch the store.
     pub(crate) async fn start_on(
         self,
         store: Arc<dyn Store>,
         runtime: Arc<dyn Runtime>,
-        claim: impl Send + 'static,
     ) -> Result<(ReceiverTracker, Batches)> {
         self.settings.check()?;
-        let context = Context::new(self.settings, store, runtime.clone(), self.receivers.len());
-        let context = Arc::new(context);
-        let (reporter, batches) = tracker::start(&context, Box::new(claim)).await?;
+        self.names.check()?;
+        let context = Arc::new(Context::new(self.settings, store, runtime.clone(), &self.names));
+        let (asked, message) = (context.clone(), "the engine's streams are already running");
+        let claim = context.store.claim(Box::new(move || asked.stats()));
+        let claim = claim.ok_or_else(|| Error::new(ErrorKind::InUse, message))?;
+        let (reporter, batches) = tracker::start(&context, &self.names, claim).await?;
         for (stream, supervise) in self.receivers.into_iter().enumerate() {
             let task = SupervisorTask::new(&context, stream as u32, reporter.clone());
             runtime.spawn(stream % runtime.cores(), Box::new(move || supervise(task))).await?;
@@ -162,7 +187,7 @@ impl Debug for Builder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Builder")
             .field("settings", &self.settings)
-            .field("receivers", &self.receivers.len())
+            .field("receivers", &self.names.all)
             .finish()
     }
 }

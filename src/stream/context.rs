@@ -1,6 +1,7 @@
 //! What all the tasks and handles of one run of the streams share.
 
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -8,13 +9,14 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::backlog::Backlog;
-use super::limiter::RateLimiter;
+use super::input::Input;
+use super::names::Names;
 use super::partial_usage::Partials;
 use super::runtime::Runtime;
 use super::settings::Settings;
 use super::signal::Signal;
 use super::store::{Step, Store};
-use super::{BlockInfo, InputStats};
+use super::{BlockInfo, StreamStats};
 use crate::{Error, ErrorKind, Result};
 
 /// How often a failed write is tried again. The delays double, and add up to about two seconds.
@@ -31,6 +33,17 @@ const DEFAULT_MAX_RECORD_BYTES: u64 = 16 << 20;
 /// Blocks are kept small enough for the disk quota to hold this many.
 const BLOCKS_PER_QUOTA: u64 = 8;
 
+const DEFAULT_MAX_BATCH_BYTES: u64 = 64 << 20;
+
+/// By default the backlog holds at least this many batches, so that receivers go on while the
+/// consumer works.
+const BATCHES_PER_BACKLOG: u64 = 4;
+
+/// Each block in the backlog takes some memory outside the budget, however small it is. So there may
+/// be one for this many bytes of the budget, or else the minimum.
+const BUDGET_PER_BLOCK: u64 = 2 << 10;
+const MIN_BACKLOG_BLOCKS: u64 = 16 << 10;
+
 pub(super) struct Context {
     pub settings: Settings,
     pub max_record_bytes: usize,
@@ -40,8 +53,9 @@ pub(super) struct Context {
     pub backlog: Backlog,
     pub partials: Partials,
     pub next_block: AtomicU64,
-    /// Blocks that are reported and not yet acknowledged.
-    pub reported: AtomicU64,
+    pub redeliveries: AtomicU64,
+    /// Times that a receiver has found the backlog full.
+    pub stalls: AtomicU64,
     /// Records that were over the limit since the last batch was made.
     pub skipped: AtomicU64,
     /// Raised when the receivers are to end.
@@ -56,14 +70,6 @@ pub(super) struct Context {
     loss: OnceLock<Error>,
 }
 
-/// One input stream. It outlives the restarts of its receiver.
-#[derive(Default)]
-pub(super) struct Input {
-    pub limiter: RateLimiter,
-    pub stats: Mutex<InputStats>,
-    pub last_metadata: Mutex<Option<Bytes>>,
-}
-
 /// Fails the streams if a task is dropped unfinished, so that nobody waits for it for ever.
 pub(super) struct Unfinished(Option<Arc<Context>>);
 
@@ -72,9 +78,9 @@ impl Context {
         mut settings: Settings,
         store: Arc<dyn Store>,
         runtime: Arc<dyn Runtime>,
-        streams: usize,
+        names: &Names,
     ) -> Self {
-        let inputs: Vec<_> = (0..streams).map(|_| Input::default()).collect();
+        let inputs: Vec<_> = names.all.iter().cloned().map(Input::new).collect();
         inputs.iter().for_each(|input| input.limiter.set_max_rate(settings.max_rate));
         let block_bytes =
             (settings.max_block_bytes as u64).min(store.disk_quota() / BLOCKS_PER_QUOTA);
@@ -82,14 +88,15 @@ impl Context {
         let record_bytes = DEFAULT_MAX_RECORD_BYTES.min(store.largest_block()) as usize;
         Self {
             max_record_bytes: settings.max_record_bytes.unwrap_or(record_bytes),
-            backlog: Backlog::new(settings.max_backlog_bytes.unwrap_or(store.memory_budget() / 2)),
+            backlog: Backlog::default(),
             settings,
             store,
             runtime,
             inputs,
             partials: Partials::default(),
             next_block: AtomicU64::new(0),
-            reported: AtomicU64::new(0),
+            redeliveries: AtomicU64::new(0),
+            stalls: AtomicU64::new(0),
             skipped: AtomicU64::new(0),
             stopping: Signal::default(),
             abandoned: Signal::default(),
@@ -104,6 +111,33 @@ impl Context {
         &self.inputs[stream as usize]
     }
 
+    /// Call it once the backlog has what earlier streams left, because that is no longer free space.
+    pub fn limit_backlog(&self) {
+        let (store, budget) = (&self.store, self.store.memory_budget());
+        let room = store.disk_quota().min(store.free_space().saturating_add(self.backlog.bytes()));
+        // The rest is for compaction, and for a consumer that writes to the same disk.
+        let default =
+            (room / 4 * 3).saturating_add(if store.is_persistent() { 0 } else { budget / 2 });
+        let bytes = self.settings.max_backlog_bytes.unwrap_or(default.max(1));
+        self.backlog.set_limits(bytes, MIN_BACKLOG_BLOCKS.max(budget / BUDGET_PER_BLOCK));
+    }
+
+    pub fn max_batch_bytes(&self) -> u64 {
+        let default = DEFAULT_MAX_BATCH_BYTES.min(self.backlog.max_bytes() / BATCHES_PER_BACKLOG);
+        self.settings.max_batch_bytes.unwrap_or(default)
+    }
+
+    pub fn stats(&self) -> StreamStats {
+        let (store_errors, last_store_error) = self.store_errors.lock().clone();
+        StreamStats {
+            redeliveries: self.redeliveries.load(Relaxed),
+            store_errors,
+            last_store_error,
+            inputs: self.inputs.iter().map(Input::snapshot).collect(),
+            ..self.backlog.stats(self.runtime.wall())
+        }
+    }
+
     pub fn stop(&self) {
         self.stopping.raise();
         self.inputs.iter().for_each(|input| input.limiter.lift());
@@ -113,7 +147,7 @@ impl Context {
     pub fn abandon(&self) {
         self.stop();
         self.abandoned.raise();
-        self.backlog.lift_cap();
+        self.backlog.lift_limits();
     }
 
     /// Stops. The consumer gets the first such error after the batches that can still be made.

@@ -7,7 +7,7 @@ use memchr::{memchr, memrchr};
 
 use super::framing::{Framing, PREFIX_BYTES, Run, count_lines, prefixed_len, without_cr};
 
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+pub(super) const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// A connection keeps at most this much buffer between records, so that one long line does not cost
 /// it memory for good.
@@ -196,7 +196,7 @@ fn take_line<'a>(input: &mut &'a [u8]) -> &'a [u8] {
 
 /// The length of the whole lines at the start of `bytes` that are surely within `limit`. It hops a
 /// limit at a time, and does not look at each line.
-fn short_lines_len(bytes: &[u8], limit: usize) -> usize {
+pub(super) fn short_lines_len(bytes: &[u8], limit: usize) -> usize {
     let mut end = 0;
     while let Some(last) = memrchr(b'\n', &bytes[end..bytes.len().min(end + limit + 1)]) {
         end += last + 1;

@@ -11,11 +11,13 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use super::block::block_id;
-use super::context::Context;
+use super::context::{Context, is_worth_a_warning};
 use super::framing::{PREFIX_BYTES, Run, check_push_size, encode, prefix_of};
+use super::input::Input;
+use super::position::PositionChanges;
 use super::runtime::until_next_tick;
 use super::signal::until;
-use super::{BlockInfo, Framing};
+use super::{BlockInfo, Framing, WaitReason};
 use crate::limits::MAX_METADATA_BYTES;
 use crate::{BlockId, Error, ErrorKind, Result};
 
@@ -118,9 +120,19 @@ struct Contents {
     metadata: Option<Bytes>,
 }
 
+/// One without records is not stored. It keeps its positions in their place among the blocks.
 pub(super) struct CutBlock {
     pub info: BlockInfo,
     pub data: Bytes,
+    pub origin: Origin,
+}
+
+/// What comes with a block, beside its records.
+#[derive(Default)]
+pub(super) struct Origin {
+    /// Whether a caller made its buffer, which is then not used again.
+    pub is_callers: bool,
+    pub positions: PositionChanges,
     /// For a caller's ready block: told once it is reported.
     pub reported: Option<oneshot::Sender<()>>,
 }
@@ -197,7 +209,7 @@ impl BlockGenerator {
             let Run { bytes, records, framing } = run.take(generator.admit().await?, cap);
             let contents = Contents { framing, records, metadata: None };
             if bytes.as_ptr() == source.as_ptr() && bytes.len() > cap.max(FIRST_CAPACITY) / 2 {
-                generator.add_whole(source.slice_ref(bytes), contents, None).await?;
+                generator.add_whole(source.slice_ref(bytes), contents, Origin::default()).await?;
             } else {
                 generator.append(&[bytes], contents).await?;
             }
@@ -227,8 +239,29 @@ impl BlockGenerator {
         }
         generator.admit().await?;
         let (reported, answer) = oneshot::channel();
-        generator.add_whole(data, contents, Some(reported)).await?;
+        let origin = Origin { is_callers: true, reported: Some(reported), ..Origin::default() };
+        generator.add_whole(data, contents, origin).await?;
         answer.await.map_err(|_| generator.context.why_stopped())
+    }
+
+    /// Queues a ready block, which may be empty, and the positions that it leads to.
+    pub(super) async fn add_with_positions(
+        &self,
+        data: Bytes,
+        framing: Framing,
+        metadata: Option<Bytes>,
+        positions: PositionChanges,
+    ) -> Result<()> {
+        check_push_size(data.len())?;
+        let contents = Contents::checked(framing, framing.count(&data)?, metadata)?;
+        match contents.records {
+            0 if positions.is_empty() => return self.0.inner.lock().check_active(),
+            0 => {}
+            _ => drop(self.0.admit().await?),
+        }
+        self.0
+            .add_whole(data, contents, Origin { is_callers: true, positions, reported: None })
+            .await
     }
 }
 
@@ -286,12 +319,32 @@ impl Generator {
     }
 
     /// Waits for the backlog and the rate, and returns how many records the rate allows.
-    async fn admit(&self) -> Result<u64> {
+    pub async fn admit(&self) -> Result<u64> {
+        let (input, backlog) = (self.input(), &self.context.backlog);
         let admitted = async {
-            self.context.backlog.room().await;
-            Ok(self.context.input(self.stream).limiter.allowance().await)
+            if backlog.is_full() {
+                self.warn_of_stall();
+                input.wait(WaitReason::Backlog, backlog.room()).await;
+            }
+            Ok(input.wait(WaitReason::Rate, input.limiter.allowance()).await)
         };
         or(admitted, self.when(|inner| inner.check_active().err().map(Err))).await
+    }
+
+    pub fn input(&self) -> &Input {
+        self.context.input(self.stream)
+    }
+
+    fn warn_of_stall(&self) {
+        let count = self.context.stalls.fetch_add(1, Relaxed) + 1;
+        if is_worth_a_warning(count) {
+            let size = bytesize::ByteSize(self.context.backlog.bytes());
+            tracing::warn!(
+                stream = self.stream,
+                count,
+                "the backlog is full at {size}; input waits until a batch is acknowledged"
+            );
+        }
     }
 
     async fn append(&self, parts: &[&[u8]], mut added: Contents) -> Result<()> {
@@ -320,17 +373,14 @@ impl Generator {
     }
 
     /// Queues a block behind the records added so far.
-    async fn add_whole(
-        &self,
-        data: Bytes,
-        contents: Contents,
-        reported: Option<oneshot::Sender<()>>,
-    ) -> Result<()> {
+    async fn add_whole(&self, data: Bytes, contents: Contents, origin: Origin) -> Result<()> {
         let queue = |inner: &mut Inner| {
-            inner.is_busy |= reported.is_none();
+            inner.is_busy |= !origin.is_callers;
             self.cut(inner);
-            self.account(data.len(), &contents);
-            self.enqueue(inner, data, contents, reported);
+            if contents.records > 0 {
+                self.account(data.len(), &contents);
+            }
+            self.enqueue(inner, data, contents, origin);
         };
         self.with_room(queue).await
     }
@@ -338,18 +388,18 @@ impl Generator {
     /// Makes a change once the queue has room, unless the generator is not active.
     async fn with_room(&self, change: impl FnOnce(&mut Inner)) -> Result<()> {
         let mut change = Some(change);
-        self.when(|inner| match inner.check_active() {
+        let changed = self.when(|inner| match inner.check_active() {
             Ok(()) if inner.queue.len() >= QUEUE_BLOCKS => None,
             Ok(()) => change.take().map(|change| change(inner)).map(Ok),
             inactive => Some(inactive),
-        })
-        .await
+        });
+        self.input().wait(WaitReason::Store, changed).await
     }
 
     fn account(&self, len: usize, added: &Contents) {
         self.listener.on_add(added.records, added.metadata.as_ref());
         self.context.backlog.add(len as u64);
-        self.context.input(self.stream).limiter.spend(added.records);
+        self.input().limiter.spend(added.records);
     }
 
     fn cut(&self, inner: &mut Inner) {
@@ -357,7 +407,7 @@ impl Generator {
             return;
         }
         let (data, contents) = (mem::take(&mut inner.buffer), mem::take(&mut inner.contents));
-        self.enqueue(inner, data.freeze(), contents, None);
+        self.enqueue(inner, data.freeze(), contents, Origin::default());
     }
 
     fn enqueue(
@@ -365,15 +415,18 @@ impl Generator {
         inner: &mut Inner,
         data: Bytes,
         Contents { framing, records, metadata }: Contents,
-        reported: Option<oneshot::Sender<()>>,
+        origin: Origin,
     ) {
         let (stream, number) = (self.stream, self.context.next_block.fetch_add(1, Relaxed));
         let (id, size) = (block_id(stream, number), data.len() as u64);
-        let info = BlockInfo { id: id.clone(), stream, number, framing, records, size, metadata };
-        self.context.backlog.add(info.weight() - size);
-        inner.queue.push_back(CutBlock { info, data, reported });
+        let stream_name = self.input().name.clone();
+        let info = BlockInfo { id, stream, stream_name, number, framing, records, size, metadata };
+        if records > 0 {
+            self.context.backlog.add(info.weight() - size);
+            self.listener.on_generate(&info.id);
+        }
+        inner.queue.push_back(CutBlock { info, data, origin });
         self.changed.notify_waiters();
-        self.listener.on_generate(&id);
     }
 
     async fn when<T>(&self, mut check: impl FnMut(&mut Inner) -> Option<T>) -> T {

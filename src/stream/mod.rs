@@ -36,17 +36,19 @@ mod framing;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod generator;
+mod input;
 mod limiter;
+mod names;
 mod partial_usage;
 mod partials;
 mod pid;
+mod position;
 mod pusher;
 mod receiver;
 pub(crate) mod runtime;
 mod settings;
 mod signal;
 mod sources;
-mod stats;
 mod store;
 mod supervisor;
 #[cfg(test)]
@@ -60,10 +62,10 @@ pub use self::framing::{Framing, RecordIter, Records};
 pub use self::generator::{BlockGenerator, BlockGeneratorListener, GeneratorState};
 pub use self::pid::PidRateEstimator;
 pub use self::receiver::{Exit, Receiver};
-pub use self::sources::{ReaderReceiver, TcpClientReceiver, TcpListenerReceiver};
-pub use self::stats::{InputStats, StreamStats};
+pub use self::sources::{FileReceiver, ReaderReceiver, TcpClientReceiver, TcpListenerReceiver};
 pub use self::supervisor::ReceiverSupervisor;
 pub use self::tracker::ReceiverTracker;
+pub use crate::stats::{InputStats, StreamStats, WaitReason};
 
 /// The most that one push carries, and so the largest record and the largest block: 64 MiB.
 pub const MAX_PUSH_BYTES: usize = 64 << 20;

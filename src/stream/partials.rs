@@ -101,7 +101,17 @@ impl<'a> Share<'a> {
         }
         let number = context.next_block.fetch_add(1, Relaxed);
         let (id, framing) = (block_id(stream, number), Framing::default());
-        let piece = BlockInfo { id, stream, number, framing, records: 0, size, metadata: None };
+        let stream_name = context.input(stream).name.clone();
+        let piece = BlockInfo {
+            id,
+            stream,
+            stream_name,
+            number,
+            framing,
+            records: 0,
+            size,
+            metadata: None,
+        };
         let (data, label) = (Bytes::copy_from_slice(bytes), label_of(&piece));
         let put = context.store.put_block(&piece.id, data, label, StorageLevel::DiskOnly);
         if let Err(error) = put.await {

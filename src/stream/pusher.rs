@@ -1,8 +1,8 @@
 //! Storing a generator's blocks and reporting them, while it goes on cutting.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
+use std::mem;
 use std::pin::pin;
-use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 use futures_lite::future::or;
@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use super::generator::{CutBlock, Generator};
 use super::signal::{Signal, until};
 use super::tracker::{Reporter, label_of};
-use super::{BlockGenerator, BlockInfo};
+use super::{BlockGenerator, BlockInfo, WaitReason};
 use crate::{Error, ErrorKind, Result, StorageLevel};
 
 /// Blocks that are being stored at once, on their several shards.
@@ -68,19 +68,21 @@ impl Pipeline {
     ) -> Result<()> {
         let (context, label) = (&generator.context, label_of(block));
         let is_earliest = || self.earliest.get() == place;
+        let lacks_space = OnceCell::new();
         let put = || {
             let level = StorageLevel::MemoryAndDisk;
             let put = context.store.put_block(&block.id, data.clone(), label.clone(), level);
             put.inspect_err(|error| {
                 generator.listener.on_error(error);
                 if is_earliest() && error.kind() == ErrorKind::DiskFull {
+                    lacks_space.get_or_init(|| generator.input().begin_wait(WaitReason::DiskSpace));
                     self.is_short_of_room.set(true);
                     self.changed.notify_waiters();
                 }
             })
         };
-        let mut is_stored = false;
-        if !is_earliest() && !self.is_short_of_room.get() {
+        let mut is_stored = block.records == 0;
+        if !is_stored && !is_earliest() && !self.is_short_of_room.get() {
             is_stored = put().await.inspect_err(|error| context.note_store_error(error)).is_ok();
             self.wait(|| is_earliest() || self.is_short_of_room.get()).await;
             if !is_earliest() {
@@ -92,7 +94,7 @@ impl Pipeline {
         if !is_stored {
             let expects_room = || {
                 let awaits_acks =
-                    context.reported.load(Relaxed) > 0 && !context.abandoned.is_raised();
+                    context.backlog.has_reported_blocks() && !context.abandoned.is_raised();
                 let can_fit = block.size <= context.store.largest_block();
                 awaits_acks || (can_fit && !context.stopping.is_raised())
             };
@@ -122,8 +124,9 @@ async fn push_all(generator: &Generator, reporter: &Reporter) -> Result<()> {
     let mut failure: Option<Error> = None;
     let report = |stored: Result<CutBlock>| {
         let stored = failure.clone().map_or(stored, Err);
-        let sent = stored.inspect_err(|error| failure = Some(error.clone())).map(|block| {
-            let reported = reporter.report(block.info.clone());
+        let sent = stored.inspect_err(|error| failure = Some(error.clone())).map(|mut block| {
+            let positions = mem::take(&mut block.origin.positions);
+            let reported = reporter.report(block.info.clone(), positions);
             let reported = reported.inspect_err(|error| generator.listener.on_error(error));
             reported.map_ok(|()| block)
         });
@@ -139,9 +142,11 @@ async fn push_all(generator: &Generator, reporter: &Reporter) -> Result<()> {
             .buffered(REPORT_DEPTH)
     );
     while let Some(block) = pushed.try_next().await? {
-        count(generator, &block.info);
-        generator.listener.on_push(&block.info);
-        block.reported.map(|caller| caller.send(()));
+        if block.info.records > 0 {
+            count(generator, &block.info);
+            generator.listener.on_push(&block.info);
+        }
+        block.origin.reported.map(|caller| caller.send(()));
     }
     Ok(())
 }
@@ -153,19 +158,19 @@ async fn store(
     place: usize,
     mut block: CutBlock,
 ) -> Result<CutBlock> {
-    let data = std::mem::take(&mut block.data);
+    let data = mem::take(&mut block.data);
     let stored = pipeline.store(generator, place, &block.info, &data).await;
     // The failure is recorded before the block is dropped, because the block's waiter then looks
     // for the reason.
     stored.inspect_err(|error| generator.context.fail(error.clone()))?;
-    if block.reported.is_none() {
+    if !block.origin.is_callers {
         generator.recycle(data);
     }
     Ok(block)
 }
 
 fn count(generator: &Generator, block: &BlockInfo) {
-    let mut stats = generator.context.input(block.stream).stats.lock();
+    let mut stats = generator.input().stats.lock();
     stats.blocks += 1;
     stats.records += block.records;
     stats.bytes += block.size;

@@ -18,6 +18,7 @@ pub(super) struct Settings {
     pub max_block_bytes: usize,
     pub max_record_bytes: Option<usize>,
     pub max_backlog_bytes: Option<u64>,
+    pub max_batch_bytes: Option<u64>,
     pub max_rate: Option<NonZeroU64>,
     pub estimator: Option<PidRateEstimator>,
     pub discarded_states: Vec<String>,
@@ -31,6 +32,7 @@ impl Settings {
         within("max_block_bytes", self.max_block_bytes, 1..=MAX_PUSH_BYTES)?;
         within("max_record_bytes", self.max_record_bytes.unwrap_or(1), 1..=MAX_PUSH_BYTES)?;
         within("max_backlog_bytes", self.max_backlog_bytes.unwrap_or(1), 1..=u64::MAX)?;
+        within("max_batch_bytes", self.max_batch_bytes.unwrap_or(1), 1..=u64::MAX)?;
         self.estimator.as_ref().map_or(Ok(()), PidRateEstimator::check)
     }
 }

@@ -5,11 +5,15 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use crate::shard::Tier;
+use crate::stats::StreamStatsSource;
 use crate::{BlockId, Engine, ErrorKind, PutOptions, Result, StorageLevel, SyncMode};
 
 pub(crate) type Step<'a, T = ()> = BoxFuture<'a, Result<T>>;
 
 pub(crate) trait Store: Send + Sync {
+    /// The sole right to the streams' state, until it is dropped. `None` if it is taken.
+    fn claim(&self, stats: StreamStatsSource) -> Option<Box<dyn Send>>;
+
     fn put_block<'a>(
         &'a self,
         id: &'a BlockId,
@@ -30,16 +34,25 @@ pub(crate) trait Store: Send + Sync {
     /// Makes the changes that have returned durable, if the store is persistent.
     fn sync(&self) -> Step<'_>;
 
+    fn is_persistent(&self) -> bool;
+
     fn memory_budget(&self) -> u64;
 
     /// `u64::MAX` if there is none.
     fn disk_quota(&self) -> u64;
+
+    /// What the disks have free, whatever the quota. `u64::MAX` if that is not known.
+    fn free_space(&self) -> u64;
 
     /// The largest block that is sure to fit once the others are gone.
     fn largest_block(&self) -> u64;
 }
 
 impl Store for Engine {
+    fn claim(&self, stats: StreamStatsSource) -> Option<Box<dyn Send>> {
+        Some(Box::new(self.claim_streams(stats)?))
+    }
+
     fn put_block<'a>(
         &'a self,
         id: &'a BlockId,
@@ -92,6 +105,10 @@ impl Store for Engine {
         })
     }
 
+    fn is_persistent(&self) -> bool {
+        self.sync_mode().is_some()
+    }
+
     fn memory_budget(&self) -> u64 {
         Engine::memory_budget(self)
     }
@@ -100,11 +117,15 @@ impl Store for Engine {
         self.shared().settings().disk.quota.unwrap_or(u64::MAX)
     }
 
+    fn free_space(&self) -> u64 {
+        Engine::free_space(self).unwrap_or(u64::MAX)
+    }
+
     fn largest_block(&self) -> u64 {
         // A packed block needs its size once more, in the reserve for compacting its segment.
         let (quota, packed) = (self.disk_quota(), self.shared().settings().disk.pack_below);
         let on_disk = (quota / 4).max((quota / 4 * 3).saturating_sub(packed));
-        on_disk.max(if self.sync_mode().is_none() { self.memory_budget() / 2 } else { 0 })
+        on_disk.max(if self.is_persistent() { 0 } else { self.memory_budget() / 2 })
     }
 }
 

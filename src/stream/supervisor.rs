@@ -1,8 +1,10 @@
 //! Running one receiver: taking its records, and starting it again when it ends.
 
+use std::collections::BTreeMap;
 use std::future::pending;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, future};
 
 use bytes::Bytes;
@@ -12,6 +14,7 @@ use tokio::sync::mpsc;
 
 use super::context::{Context, Unfinished, is_worth_a_warning};
 use super::framing::encode;
+use super::position::checked_changes;
 use super::pusher::Pusher;
 use super::signal::Signal;
 use super::tracker::Reporter;
@@ -75,6 +78,56 @@ impl ReceiverSupervisor {
         let bytes = bytes.into();
         let records = framing.count(&bytes)?;
         self.generator.add_block(bytes, records, framing, metadata).await
+    }
+
+    /// Makes a block of records that are already framed, and changes the stream's
+    /// [positions](Self::positions) in the same durable step as the block's report. A value of
+    /// `None` removes a position. With no bytes it changes only the positions.
+    ///
+    /// It returns once the block is queued, so the next can be read meanwhile. A crash loses only
+    /// the latest pushes, each together with its changes.
+    ///
+    /// A key has at most 512 bytes, and a value 16 KiB.
+    pub async fn push_with_positions(
+        &self,
+        bytes: impl Into<Bytes>,
+        framing: Framing,
+        metadata: Option<Bytes>,
+        changes: impl IntoIterator<Item = (String, Option<Bytes>)>,
+    ) -> Result<()> {
+        let changes = checked_changes(&self.context.input(self.stream).name, changes)?;
+        self.generator.add_with_positions(bytes.into(), framing, metadata, changes).await
+    }
+
+    /// Where to resume each part of a source that has many, such as files or partitions, as of the
+    /// last reported push. A persistent store keeps a position until it is removed.
+    pub fn positions(&self) -> BTreeMap<String, Bytes> {
+        self.context.input(self.stream).positions.lock().clone()
+    }
+
+    /// Waits as a push does for the backlog and the rate limit, and gives the number of records that
+    /// the rate allows now. A larger push is taken too, and the next then waits longer.
+    pub async fn allowance(&self) -> Result<u64> {
+        self.generator.0.admit().await
+    }
+
+    /// The [size of a block](super::Builder::max_block_bytes), for a receiver that makes its own.
+    pub fn max_block_bytes(&self) -> usize {
+        self.context.settings.max_block_bytes
+    }
+
+    /// The [longest record](super::Builder::max_record_bytes) that a receiver should push.
+    pub fn max_record_bytes(&self) -> usize {
+        self.context.max_record_bytes
+    }
+
+    /// Tells the consumer that a record from `source` was left out for being longer than that.
+    pub fn skip_record(&self, source: impl fmt::Display) {
+        let limit = self.max_record_bytes();
+        let what = format!("skipped a record from {source}: it is longer than {limit} bytes");
+        self.note(|stats| &mut stats.oversized_records, format_args!("{what}"));
+        self.context.skipped.fetch_add(1, Relaxed);
+        self.context.lose(Error::new(ErrorKind::TooLarge, what));
     }
 
     /// The metadata of this stream's last reported block that had any, such as the offset to resume

@@ -1,15 +1,24 @@
 //! What the engine's own services keep in the store, and need to know about it.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
-use tokio::sync::OwnedMutexGuard;
 
 use crate::disk::Durability;
 use crate::engine::{Engine, SyncMode};
 use crate::shard::{Request, Weight};
+use crate::stats::StreamStatsSource;
 use crate::{BlockId, Result};
 
 /// The sole right to the store's stream state.
-pub(crate) type StreamsClaim = OwnedMutexGuard<()>;
+pub(crate) struct StreamsClaim(Engine);
+
+impl Drop for StreamsClaim {
+    fn drop(&mut self) {
+        // The source holds the engine, and is dropped after the lock is released.
+        let _source = self.0.shared().tracking.lock().take();
+    }
+}
 
 impl Engine {
     /// Stores a small block that users can neither see nor name, as durably as any put.
@@ -43,9 +52,24 @@ impl Engine {
         self.shared().settings().memory_budget
     }
 
-    /// `None` while another claim is held.
-    pub(crate) fn claim_streams(&self) -> Option<StreamsClaim> {
-        self.shared().tracking.clone().try_lock_owned().ok()
+    /// What the filesystems of the store's directories have free, if all of them say.
+    pub(crate) fn free_space(&self) -> Option<u64> {
+        let mut by_device = BTreeMap::new();
+        for root in self.shared().roots() {
+            let device = root.identity.and_then(|_| rustix::fs::stat(&root.path).ok())?.st_dev;
+            let usage = rustix::fs::statvfs(&root.path).ok().filter(|it| it.f_blocks > 0)?;
+            by_device.insert(device, usage.f_bavail.saturating_mul(usage.f_frsize));
+        }
+        by_device.into_values().reduce(u64::saturating_add)
+    }
+
+    /// `None` while another claim is held. The engine's statistics include `stats` meanwhile.
+    pub(crate) fn claim_streams(&self, stats: StreamStatsSource) -> Option<StreamsClaim> {
+        let mut tracking = self.shared().tracking.lock();
+        tracking.is_none().then(|| {
+            *tracking = Some(stats);
+            StreamsClaim(self.clone())
+        })
     }
 
     async fn set_state(&self, name: &str, data: Option<Bytes>) -> Result<bool> {

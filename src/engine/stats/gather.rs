@@ -58,6 +58,7 @@ pub(crate) fn assemble(shared: &Shared, reports: Vec<Report>) -> Stats {
         disk_used: store.map_or(0, |store| store.dirs.used_bytes()),
         dirs: dirs.collect(),
         findings: merge(findings.chain([shared.lost_dirs.clone()])),
+        streams: shared.tracking.lock().as_ref().map(|stats| stats()),
         shards: reports.into_iter().map(|report| report.stats).collect(),
     };
     for (shard, mailbox) in stats.shards.iter_mut().zip(shared.mailboxes()) {

@@ -12,7 +12,7 @@ use metrics::{Label, Unit};
 use super::gather::{assemble, gather};
 use crate::Stats;
 use crate::shard::Shared;
-use crate::stats::{DirStats, Latency, ShardStats};
+use crate::stats::{DirStats, InputStats, Latency, ShardStats, StreamStats, WaitReason};
 
 const PERIOD: Duration = Duration::from_secs(1);
 
@@ -83,6 +83,19 @@ const OF_DIR: &[Metric<DirStats>] = &[
     Metric("blockyard_dir_sync_seconds", "Syncs of files and folders", Histogram(|it| &it.sync_latency)),
 ];
 
+#[rustfmt::skip]
+const OF_STREAMS: &[Metric<StreamStats>] = &[
+    Metric("blockyard_stream_backlog_bytes", "Received and not acknowledged", Gauge(|it| it.backlog_bytes)),
+    Metric("blockyard_stream_max_backlog_bytes", "The backlog's limit", Gauge(|it| it.max_backlog_bytes)),
+    Metric("blockyard_stream_backlog_batches", "Batches not acknowledged", Gauge(|it| it.backlog_batches)),
+    Metric("blockyard_stream_backlog_age_ms", "The age of the oldest block", Gauge(|it| it.backlog_age.map_or(0, |it| it.as_millis() as u64))),
+    Metric("blockyard_stream_stalled", "Receivers that wait for the backlog or for disk space", Gauge(|it| it.inputs.iter().filter(is_stalled).count() as u64)),
+];
+
+fn is_stalled(input: &&InputStats) -> bool {
+    matches!(input.waits_for, Some(WaitReason::Backlog | WaitReason::DiskSpace))
+}
+
 pub(crate) struct Publisher<'a> {
     store: Label,
     shared: &'a Shared,
@@ -95,6 +108,7 @@ impl<'a> Publisher<'a> {
         describe(OF_STORE);
         describe(OF_SHARD);
         describe(OF_DIR);
+        describe(OF_STREAMS);
         let store = Label::new("store", label_text(name));
         let mut publisher = Self { store, shared, last: None };
         publisher.ask_and_publish();
@@ -130,6 +144,11 @@ impl<'a> Publisher<'a> {
             let path = dir.path.parent().unwrap_or(&dir.path);
             let labels = with("dir", label_text(&path.to_string_lossy()));
             record(OF_DIR, &labels, dir, last.map(|last| &last.dirs[index]));
+        }
+        // They fall to zero when the streams end, and are absent from a store that never had any.
+        if stats.streams.is_some() || last.is_some_and(|last| last.streams.is_some()) {
+            let streams = stats.streams.clone().unwrap_or_default();
+            record(OF_STREAMS, std::slice::from_ref(&self.store), &streams, None);
         }
         self.last = Some(stats);
     }
@@ -196,7 +215,8 @@ mod tests {
     #[test]
     fn the_manual_lists_every_metric() {
         let names = OF_STORE.iter().map(|it| it.0).chain(OF_SHARD.iter().map(|it| it.0));
-        for name in names.chain(OF_DIR.iter().map(|it| it.0)) {
+        let names = names.chain(OF_DIR.iter().map(|it| it.0));
+        for name in names.chain(OF_STREAMS.iter().map(|it| it.0)) {
             let short = format!("`{}`", name.trim_start_matches("blockyard_"));
             assert!(include_str!("../../../docs/metrics.md").contains(&short), "{name}");
         }

@@ -1,13 +1,11 @@
 //! One connection's bytes into a generator, with its bad records counted.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use bytes::{Bytes, BytesMut};
 
 use crate::stream::deframer::{Deframer, Frame};
 use crate::stream::partials::Share;
 use crate::stream::{BlockGenerator, Framing, ReceiverSupervisor};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 pub(super) struct Intake<'a> {
     supervisor: &'a ReceiverSupervisor,
@@ -79,12 +77,7 @@ impl<'a> Intake<'a> {
     }
 
     async fn skip(&mut self) {
-        let (context, source) = (&self.supervisor.context, self.source);
-        let limit = context.max_record_bytes;
-        let what = format!("skipped a record from {source}: it is longer than {limit} bytes");
-        self.supervisor.note(|stats| &mut stats.oversized_records, format_args!("{what}"));
-        context.skipped.fetch_add(1, Relaxed);
-        context.lose(Error::new(ErrorKind::TooLarge, what));
+        self.supervisor.skip_record(self.source);
         self.share.discard().await;
     }
 }

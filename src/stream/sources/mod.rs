@@ -5,12 +5,14 @@
 
 mod client;
 mod connections;
+mod files;
 mod intake;
 mod listener;
 mod reader;
 mod socket;
 
 pub use self::client::TcpClientReceiver;
+pub use self::files::FileReceiver;
 pub use self::listener::TcpListenerReceiver;
 pub use self::reader::ReaderReceiver;
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use super::world::{Clock, World, ms, numbers, time_ms, try_texts};
 use crate::stream::runtime::Runtime;
 use crate::stream::store::Store;
-use crate::stream::{Batch, Exit, Receiver, ReceiverSupervisor, ReceiverTracker};
+use crate::stream::{Batch, Exit, Framing, Receiver, ReceiverSupervisor, ReceiverTracker};
 use crate::{BoxError, ErrorKind, Result};
 
 const RECORDS: u64 = 60;
@@ -22,11 +22,24 @@ impl Receiver for Log {
     async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
         let stored = supervisor.last_metadata().map(|bytes| bytes[0].into());
         let resume_at = stored.unwrap_or(0);
+        // Every third push moves a position to a new key, which must match the metadata.
+        let positions: Vec<_> = supervisor.positions().into_keys().collect();
+        let moved_at = (0..resume_at).rfind(|start| start % 6 == 2);
+        if positions != Vec::from_iter(moved_at.map(|start| start.to_string())) {
+            return Ok(Exit::Failed(format!("{positions:?} at {resume_at}").into()));
+        }
         if resume_at < self.trimmed_to.load(SeqCst) {
             return Ok(Exit::Failed("a reported block was lost".into()));
         }
         for start in (resume_at..RECORDS).step_by(2) {
             let (records, offset) = (numbers(start..start + 2), Some(vec![start as u8 + 2].into()));
+            if start % 6 == 2 {
+                let old = start.checked_sub(6).map(|old| (old.to_string(), None));
+                let changes = old.into_iter().chain([(start.to_string(), offset.clone())]);
+                let lines = records.join("\n");
+                supervisor.push_with_positions(lines, Framing::Lines, offset, changes).await?;
+                continue;
+            }
             if start % 12 < 10 {
                 supervisor.push_all(records, offset).await?;
                 continue;
@@ -73,8 +86,9 @@ impl Seen {
     /// Receives the log from where it was left, until its end.
     pub async fn consume(&mut self, store: Arc<dyn Store>, clock: Clock) -> Result<()> {
         let log = Log { clock: clock.clone(), trimmed_to: self.trimmed_to.clone() };
-        let builder = ReceiverTracker::builder().max_block_bytes(10).receiver(log);
-        let (_tracker, mut batches) = builder.start_on(store, Arc::new(clock), ()).await?;
+        let builder =
+            ReceiverTracker::builder().max_block_bytes(10).max_batch_bytes(40).receiver(log);
+        let (_tracker, mut batches) = builder.start_on(store, Arc::new(clock)).await?;
         let mut held = Vec::new();
         while let Some(batch) = batches.recv().await? {
             self.check(&batch, try_texts(&batch).await?);
@@ -113,7 +127,8 @@ fn a_crash_at_any_step_loses_and_repeats_nothing_though_the_clock_steps_back() {
                 assert!(seen.live(&mut world, steps) || steps.is_some());
             }
             seen.assert_complete();
-            assert_eq!(world.store.names(), ["stream/head"], "something was not swept");
+            let names = world.store.names();
+            assert!(names.len() == 2 && names[1].contains("position"), "not swept: {names:?}");
             crashes += 1;
         }
         assert!(crashes > 100, "only {crashes} steps");
@@ -210,7 +225,7 @@ fn a_block_is_read_again_after_a_bad_read() {
 
 #[test]
 fn state_from_a_newer_release_is_refused_untouched() {
-    for (name, bytes) in [("stream/head", b"\x02"), ("stream/window/1", b"\x01")] {
+    for (name, bytes) in [("stream/head", b"\x03"), ("stream/window/1", b"\x01")] {
         let mut world = crashed_world();
         world.store.disk().plant(name, bytes);
         let before = world.store.disk().contents.clone();

@@ -7,6 +7,7 @@ use std::sync::{Mutex, MutexGuard};
 use bytes::Bytes;
 use futures_lite::future::yield_now;
 
+use crate::stats::StreamStatsSource;
 use crate::stream::store::{Step, Store};
 use crate::{BlockId, Error, ErrorKind, Result, StorageLevel};
 
@@ -147,6 +148,10 @@ fn ready<'a, T: Send + 'a>(value: T) -> Step<'a, T> {
 }
 
 impl Store for MemoryStore {
+    fn claim(&self, _: StreamStatsSource) -> Option<Box<dyn Send>> {
+        Some(Box::new(()))
+    }
+
     fn put_block<'a>(
         &'a self,
         id: &'a BlockId,
@@ -196,6 +201,14 @@ impl Store for MemoryStore {
             self.disk().sync();
             Ok(())
         })
+    }
+
+    fn is_persistent(&self) -> bool {
+        true
+    }
+
+    fn free_space(&self) -> u64 {
+        u64::MAX
     }
 
     fn memory_budget(&self) -> u64 {

@@ -5,6 +5,7 @@ mod deframing;
 mod failures;
 mod generators;
 mod memory_store;
+mod names;
 mod simulated;
 mod timing;
 mod world;

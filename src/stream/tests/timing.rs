@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 use super::world::{START_MS, World, ms, numbers, texts, time_ms};
 use crate::stream::framing::Run;
 use crate::stream::runtime::Runtime;
-use crate::stream::{Framing, PidRateEstimator, ReceiverSupervisor, ReceiverTracker};
+use crate::stream::{Framing, PidRateEstimator, ReceiverSupervisor, ReceiverTracker, WaitReason};
 
 /// Sends numbered 10-byte lines as fast as they are taken, a thousand to a read.
 fn flood(world: &mut World, supervisor: ReceiverSupervisor) {
@@ -90,10 +90,66 @@ fn a_dropped_batch_comes_again_before_later_ones_and_holds_off_the_end() {
     drop(first);
     let (first, second) = (world.next_batch(&mut batches), world.next_batch(&mut batches));
     assert_eq!((first.time(), time_ms(&second)), (time, START_MS + 1001));
-    assert_eq!(world.now(), ms(1001), "a stop waits for no interval");
+    assert_eq!(world.now(), ms(1101), "a stop waits for no interval");
     assert!(world.try_run(batches.recv()).is_none());
     drop((second, first));
     assert_eq!(world.drain(&mut batches).0, numbers(0..2));
+}
+
+#[test]
+fn a_batch_that_keeps_being_dropped_counts_its_attempts_and_comes_ever_later() {
+    let mut world = World::new(0);
+    let (tracker, mut batches, supervisor) = world.start_remote(ReceiverTracker::builder());
+    world.run(supervisor.push("0")).unwrap();
+    assert_eq!(world.next_batch(&mut batches).attempt(), 1);
+    world.run(supervisor.push("1")).unwrap();
+    let delays =
+        [100, 200, 400, 800, 1600, 3200, 6400, 12_800, 25_600].into_iter().chain([30_000; 40]);
+    for (attempt, delay) in (2..).zip(delays) {
+        let dropped_at = world.now();
+        let batch = world.next_batch(&mut batches);
+        assert_eq!((batch.attempt(), world.now() - dropped_at), (attempt, ms(delay)));
+    }
+    assert_eq!(tracker.stats().redeliveries, 49);
+    let batch = world.next_batch(&mut batches);
+    world.run(batch.ack()).unwrap();
+    assert_eq!(world.next_batch(&mut batches).attempt(), 1);
+}
+
+#[test]
+fn a_batch_is_made_early_at_its_size_limit_and_only_a_single_block_passes_that() {
+    let mut world = World::new(0);
+    let (_tracker, mut batches, supervisor) =
+        world.start_remote(ReceiverTracker::builder().max_batch_bytes(100));
+    for size in [40, 40, 20, 1, 500, 60, 60] {
+        world
+            .run(supervisor.push_with_positions(vec![b'\n'; size], Framing::Lines, None, []))
+            .unwrap();
+    }
+    for (size, after_ms) in [(100, 0), (1, 1), (500, 2), (60, 3), (60, 1000)] {
+        let batch = world.next_batch(&mut batches);
+        assert_eq!((batch.size(), time_ms(&batch) - START_MS), (size, after_ms));
+        world.run(batch.ack()).unwrap();
+    }
+}
+
+#[test]
+fn the_statistics_have_the_backlog_its_age_and_what_a_receiver_waits_for() {
+    let mut world = World::new(0);
+    let builder = ReceiverTracker::builder().max_backlog_bytes(100_000).max_batch_bytes(1 << 20);
+    let (tracker, mut batches, supervisor) =
+        world.start_remote(builder.max_rate(NonZeroU64::new(4000).unwrap()));
+    assert_eq!((tracker.stats().backlog_age, tracker.stats().inputs[0].waits_for), (None, None));
+    flood(&mut world, supervisor);
+    world.pass(ms(505));
+    assert_eq!(tracker.stats().inputs[0].waits_for, Some(WaitReason::Rate));
+    world.pass(ms(9495));
+    let stats = tracker.stats();
+    assert_eq!(stats.inputs[0].waits_for, Some(WaitReason::Backlog));
+    assert_eq!((stats.backlog_batches, stats.backlog_age), (3, Some(ms(9800))));
+    let batch = world.next_batch(&mut batches);
+    world.run(batch.ack()).unwrap();
+    assert!(tracker.stats().backlog_age <= Some(ms(9000)));
 }
 
 #[test]

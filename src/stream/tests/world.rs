@@ -59,7 +59,7 @@ impl World {
         &self,
         builder: Builder,
     ) -> impl Future<Output = Result<(ReceiverTracker, Batches)>> + use<> {
-        builder.start_on(self.store.clone(), Arc::new(self.clock.clone()), ())
+        builder.start_on(self.store.clone(), Arc::new(self.clock.clone()))
     }
 
     pub fn start(&mut self, builder: Builder) -> (ReceiverTracker, Batches) {

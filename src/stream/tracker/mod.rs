@@ -11,18 +11,22 @@ mod journal;
 mod outbox;
 mod recovery;
 mod state;
+mod stored;
 mod task;
 
 use std::fmt;
 use std::num::NonZeroU64;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
-pub(super) use self::outbox::{Allocation, Outbox};
+pub(super) use self::outbox::{Delivery, Outbox};
 pub(super) use self::state::label_of;
+use self::stored::Stored;
 pub(super) use self::task::{Ack, Reporter, start};
-use super::context::{Context, Input};
-use super::{InputStats, StreamStats};
-use crate::{Error, Result};
+use super::StreamStats;
+use super::backlog::Backlog;
+use super::context::Context;
+use crate::{Engine, Error, Result};
 
 /// A handle to an engine's running streams. Clones are cheap, and dropping them stops nothing.
 ///
@@ -84,17 +88,16 @@ impl ReceiverTracker {
 
     /// The backlog, and each input stream's counters.
     pub fn stats(&self) -> StreamStats {
-        let (store_errors, last_store_error) = self.0.store_errors.lock().clone();
-        let of = |input: &Input| InputStats {
-            rate_limit: input.limiter.rate(),
-            ..input.stats.lock().clone()
-        };
-        StreamStats {
-            backlog_bytes: self.0.backlog.bytes(),
-            store_errors,
-            last_store_error,
-            inputs: self.0.inputs.iter().map(of).collect(),
-        }
+        self.0.stats()
+    }
+
+    /// The backlog that earlier streams left in a store where no tracker runs. It changes nothing,
+    /// so the engine may be read-only. Only the fields about the backlog's contents are set.
+    pub async fn stored_backlog(engine: &Engine) -> Result<StreamStats> {
+        let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let (backlog, mut stored) = (Backlog::default(), Stored::load(engine, &[]).await?);
+        stored.take_pending(Duration::ZERO).count_in(&backlog, wall);
+        Ok(backlog.stats(wall))
     }
 }
 

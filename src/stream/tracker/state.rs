@@ -4,14 +4,20 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytes::{Buf, BufMut, Bytes};
+use smol_str::{SmolStr, ToSmolStr};
 
 use crate::stream::block::block_id;
+use crate::stream::position::{PositionChanges, PositionKey};
 use crate::stream::{BlockInfo, Framing};
 use crate::{BlockId, BlockKind, Error, ErrorKind, Result};
 
 pub(super) const PREFIX: &str = "stream/";
 
-const VERSION: u8 = 1;
+/// Version 1 had no positions, and knew a stream only by its number.
+const VERSION: u8 = 2;
+
+/// A label only ever gains fields at its end.
+const LABEL_VERSION: u8 = 1;
 
 /// Starts the metadata of a stream's block, and so tells it from a user's with a name like it.
 const LABEL_MAGIC: &[u8] = b"blockyard-stream";
@@ -20,22 +26,31 @@ const LABEL_MAGIC: &[u8] = b"blockyard-stream";
 const MAX_NUMBER: u64 = 1 << 62;
 
 /// The name of a state block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Name {
     Head,
     /// By sequence number.
     Report(u64),
     /// By time.
     Batch(u64),
+    Position(PositionKey),
 }
 
 /// The contents of a state block.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum State {
     Head(Head),
-    Report(Vec<BlockInfo>),
+    Report(Report),
     /// The sequence numbers of its reports.
     Batch(Range<u64>),
+    Position(Bytes),
+}
+
+/// Stored blocks, and the positions that they lead to.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Report {
+    pub blocks: Vec<BlockInfo>,
+    pub positions: PositionChanges,
 }
 
 /// The state that must be kept after its reports and batches have been removed.
@@ -46,19 +61,25 @@ pub(super) struct Head {
     /// Every earlier report has been in a batch. If that batch is gone, it was acknowledged.
     pub first_unbatched: u64,
     pub last_batch_ms: u64,
-    /// For each stream, as of the reports before `next_report`.
-    pub metadata: BTreeMap<u32, Bytes>,
+    /// How many receivers had no name, when there last were any. Version 1 does not say.
+    pub unnamed: Option<u32>,
+    /// By stream name, as of the reports before `next_report`.
+    pub metadata: BTreeMap<SmolStr, Bytes>,
+    /// What those reports changed since the head was last saved. Each position is stored under a
+    /// name of its own, so the ones that stay as they are cost no writes.
+    pub unsaved: PositionChanges,
 }
 
 impl Head {
-    pub fn note_report(&mut self, sequence: u64, blocks: &[BlockInfo]) {
+    pub fn note_report(&mut self, sequence: u64, report: &Report) {
         if sequence < self.next_report {
             return;
         }
         self.next_report = sequence + 1;
-        for block in blocks {
+        self.unsaved.extend(report.positions.clone());
+        for block in &report.blocks {
             self.next_block = self.next_block.max(block.number + 1);
-            self.metadata.extend(block.metadata.clone().map(|metadata| (block.stream, metadata)));
+            self.metadata.extend(block.metadata.clone().map(|it| (block.stream_name.clone(), it)));
         }
     }
 
@@ -74,17 +95,24 @@ impl Name {
         let parsed = match name.strip_prefix(PREFIX)?.split_once('/') {
             None => Self::Head,
             Some(("report", sequence)) => Self::Report(number(sequence)?),
+            Some(("position", rest)) => {
+                let (stream, key) = rest.split_once('/')?;
+                Self::Position(PositionKey { stream: stream.into(), key: key.into() })
+            }
             Some((_, time)) => Self::Batch(number(time)?),
         };
         (parsed.print() == name).then_some(parsed)
     }
 
     /// Numbers are padded, so names sort by them.
-    pub fn print(self) -> String {
+    pub fn print(&self) -> String {
         match self {
             Self::Head => format!("{PREFIX}head"),
             Self::Report(sequence) => format!("{PREFIX}report/{sequence:020}"),
             Self::Batch(time_ms) => format!("{PREFIX}batch/{time_ms:020}"),
+            Self::Position(PositionKey { stream, key }) => {
+                format!("{PREFIX}position/{stream}/{key}")
+            }
         }
     }
 }
@@ -97,32 +125,41 @@ impl State {
                 [head.next_block, head.next_report, head.first_unbatched, head.last_batch_ms]
                     .into_iter()
                     .for_each(|number| out.put_u64_le(number));
-                for (&stream, metadata) in &head.metadata {
-                    out.put_u32_le(stream);
+                out.put_u32_le(head.unnamed.unwrap_or(0));
+                for (stream, metadata) in &head.metadata {
+                    put_text(&mut out, stream);
                     put_metadata(&mut out, Some(metadata));
                 }
             }
-            Self::Report(blocks) => {
+            Self::Report(Report { blocks, positions }) => {
+                out.put_u32_le(blocks.len() as u32);
                 for block in blocks {
                     out.put_u32_le(block.stream);
                     out.put_u64_le(block.number);
                     out.put_u64_le(block.size);
                     put_layout(&mut out, block);
                     put_metadata(&mut out, block.metadata.as_ref());
+                    put_text(&mut out, &block.stream_name);
+                }
+                for (PositionKey { stream, key }, value) in positions {
+                    put_text(&mut out, stream);
+                    put_text(&mut out, key);
+                    put_metadata(&mut out, value.as_ref());
                 }
             }
             Self::Batch(reports) => {
                 out.put_u64_le(reports.start);
                 out.put_u64_le(reports.end);
             }
+            Self::Position(value) => out.put_slice(value),
         }
         out.into()
     }
 
     /// Fails with `Unsupported` for a newer format, and with `Corrupt` for anything else amiss.
-    pub fn decode(name: Name, bytes: &[u8]) -> Result<Self> {
+    pub fn decode(name: &Name, bytes: &[u8]) -> Result<Self> {
         let state = match bytes.split_first() {
-            Some((&VERSION, fields)) => Fields(fields).state(name),
+            Some((&version @ 1..=VERSION, fields)) => Fields(fields).state(name, version),
             Some((&version, _)) if version > VERSION => return Err(too_new(&name.print())),
             _ => None,
         };
@@ -140,8 +177,9 @@ pub(super) fn too_new(name: &str) -> Error {
 
 /// The metadata that a block is stored with: enough to deliver it if its report is damaged.
 pub(in crate::stream) fn label_of(block: &BlockInfo) -> Bytes {
-    let mut out = [LABEL_MAGIC, &[VERSION]].concat();
+    let mut out = [LABEL_MAGIC, &[LABEL_VERSION]].concat();
     put_layout(&mut out, block);
+    put_text(&mut out, &block.stream_name);
     out.into()
 }
 
@@ -150,9 +188,19 @@ pub(super) fn from_label(id: &BlockId, label: &[u8], size: u64) -> Option<BlockI
     let BlockKind::Stream { stream, number: number @ ..=MAX_NUMBER } = id.kind() else {
         return None;
     };
-    let mut fields = Fields(label.strip_prefix(LABEL_MAGIC)?.strip_prefix(&[VERSION])?);
+    let mut fields = Fields(label.strip_prefix(LABEL_MAGIC)?.strip_prefix(&[LABEL_VERSION])?);
     let (framing, records) = fields.layout()?;
-    Some(BlockInfo { id: id.clone(), stream, number, framing, records, size, metadata: None })
+    let stream_name = if fields.0.is_empty() { stream.to_smolstr() } else { fields.text()? };
+    Some(BlockInfo {
+        id: id.clone(),
+        stream,
+        stream_name,
+        number,
+        framing,
+        records,
+        size,
+        metadata: None,
+    })
 }
 
 fn put_layout(out: &mut Vec<u8>, block: &BlockInfo) {
@@ -169,20 +217,40 @@ fn put_metadata(out: &mut Vec<u8>, metadata: Option<&Bytes>) {
     out.put_slice(metadata.map_or(&[], |bytes| bytes));
 }
 
+fn put_text(out: &mut Vec<u8>, text: &str) {
+    out.put_u16_le(text.len() as u16);
+    out.put_slice(text.as_bytes());
+}
+
 /// Bytes that are being decoded. Nothing is allocated for bytes that are not there.
 struct Fields<'a>(&'a [u8]);
 
 impl Fields<'_> {
-    fn state(mut self, name: Name) -> Option<State> {
+    fn state(mut self, name: &Name, version: u8) -> Option<State> {
         let state = match name {
             Name::Head => State::Head(Head {
                 next_block: self.number()?,
                 next_report: self.number()?,
                 first_unbatched: self.number()?,
                 last_batch_ms: self.number()?,
-                metadata: self.rest(|it| Some((it.u32()?, it.metadata()??)))?,
+                unnamed: if version == 1 { None } else { Some(self.u32()?) },
+                metadata: self.rest(|it| {
+                    let stream = if version == 1 { it.u32()?.to_smolstr() } else { it.text()? };
+                    Some((stream, it.metadata()??))
+                })?,
+                unsaved: PositionChanges::new(),
             }),
-            Name::Report(_) => State::Report(self.rest(Self::block)?),
+            Name::Report(_) if version == 1 => {
+                State::Report(Report { blocks: self.rest(Self::block)?, ..Report::default() })
+            }
+            Name::Report(_) => State::Report(Report {
+                blocks: (0..self.u32()?).map(|_| self.named_block()).collect::<Option<_>>()?,
+                positions: self.rest(|it| {
+                    let key = PositionKey { stream: it.text()?, key: it.text()?.into() };
+                    Some((key, it.metadata()?))
+                })?,
+            }),
+            Name::Position(_) => State::Position(self.0.copy_to_bytes(self.0.len())),
             Name::Batch(_) => {
                 State::Batch(Some(self.number()?..self.number()?).filter(|it| !it.is_empty())?)
             }
@@ -194,8 +262,18 @@ impl Fields<'_> {
         let (stream, number) = (self.u32()?, self.number()?);
         let size = self.number().filter(|&size| size <= u32::MAX.into())?;
         let ((framing, records), metadata) = (self.layout()?, self.metadata()?);
-        let id = block_id(stream, number);
-        Some(BlockInfo { id, stream, number, framing, records, size, metadata })
+        let (id, stream_name) = (block_id(stream, number), stream.to_smolstr());
+        Some(BlockInfo { id, stream, stream_name, number, framing, records, size, metadata })
+    }
+
+    fn named_block(&mut self) -> Option<BlockInfo> {
+        let block = self.block()?;
+        Some(BlockInfo { stream_name: self.text()?, ..block })
+    }
+
+    fn text(&mut self) -> Option<SmolStr> {
+        let len = self.0.try_get_u16_le().ok()?.into();
+        str::from_utf8(self.0.split_off(..len)?).ok().map(SmolStr::new)
     }
 
     fn layout(&mut self) -> Option<(Framing, u64)> {
@@ -233,45 +311,78 @@ mod tests {
 
     use super::*;
 
-    fn block(metadata: Option<&'static str>) -> BlockInfo {
-        let (id, framing, metadata) = (block_id(2, 7), Framing::Lines, metadata.map(Bytes::from));
-        BlockInfo { id, stream: 2, number: 7, framing, records: 3, size: 9, metadata }
+    fn block(name: &str, metadata: Option<&'static str>) -> BlockInfo {
+        BlockInfo {
+            id: block_id(2, 7),
+            stream: 2,
+            stream_name: name.into(),
+            number: 7,
+            framing: Framing::Lines,
+            records: 3,
+            size: 9,
+            metadata: metadata.map(Bytes::from),
+        }
     }
 
-    fn le(number: u64) -> [u8; 8] {
-        number.to_le_bytes()
-    }
-
-    #[test]
-    fn version_1_keeps_its_names_and_bytes() {
-        let head = Head {
+    fn head(name: &str, unnamed: Option<u32>) -> State {
+        State::Head(Head {
             next_block: 8,
             next_report: 5,
             first_unbatched: 4,
             last_batch_ms: 1000,
-            metadata: [(2, "at".into())].into(),
+            unnamed,
+            metadata: [(name.into(), "at".into())].into(),
+            unsaved: PositionChanges::new(),
+        })
+    }
+
+    fn report(name: &str, positions: &[(&str, Option<&'static str>)]) -> State {
+        let change = |&(key, value): &(&str, Option<&'static str>)| {
+            (PositionKey { stream: name.into(), key: key.into() }, value.map(Bytes::from))
         };
-        let entry = [&[2, 0, 0, 0][..], &le(7), &le(9), &[3, 0, 0, 0, 0]].concat();
-        let cases: [(_, _, &[&[u8]]); 3] = [
+        let blocks = vec![block(name, None), block(name, Some("at"))];
+        State::Report(Report { blocks, positions: positions.iter().map(change).collect() })
+    }
+
+    fn le(numbers: &[u64]) -> Vec<u8> {
+        numbers.iter().flat_map(|number| number.to_le_bytes()).collect()
+    }
+
+    #[test]
+    fn both_versions_keep_their_names_and_bytes() {
+        let (counters, range) = (le(&[8, 5, 4, 1000]), le(&[1, 4]));
+        let entry = [&[2, 0, 0, 0][..], &le(&[7, 9]), &[3, 0, 0, 0, 0]].concat();
+        let (report_4, batch) =
+            ("stream/report/00000000000000000004", "stream/batch/00000000000000001000");
+        let cases: [(_, _, &[&[u8]]); 7] = [
+            ("stream/head", head("2", None), &[&[1], &counters, b"\x02\0\0\0\x02\0at"]),
+            (report_4, report("2", &[]), &[&[1], &entry, b"\xff\xff", &entry, b"\x02\0at"]),
+            (batch, State::Batch(1..4), &[&[1], &range]),
+            ("stream/head", head("s", Some(3)), &[&[2], &counters, b"\x03\0\0\0\x01\0s\x02\0at"]),
             (
-                "stream/head",
-                State::Head(head),
-                &[&[1], &le(8), &le(5), &le(4), &le(1000), b"\x02\0\0\0\x02\0at"],
+                report_4,
+                report("s", &[("k", Some("v")), ("l", None)]),
+                &[
+                    b"\x02\x02\0\0\0",
+                    &entry,
+                    b"\xff\xff\x01\0s",
+                    &entry,
+                    b"\x02\0at\x01\0s",
+                    b"\x01\0s\x01\0k\x01\0v\x01\0s\x01\0l\xff\xff",
+                ],
             ),
-            (
-                "stream/report/00000000000000000004",
-                State::Report(vec![block(None), block(Some("at"))]),
-                &[&[1], &entry, b"\xff\xff", &entry, b"\x02\0at"],
-            ),
-            ("stream/batch/00000000000000001000", State::Batch(1..4), &[&[1], &le(1), &le(4)]),
+            (batch, State::Batch(1..4), &[&[2], &range]),
+            ("stream/position/s/a/b", State::Position("v".into()), &[b"\x02v"]),
         ];
         for (name, state, bytes) in cases {
-            assert_eq!(state.encode(), bytes.concat(), "{name}");
-            assert_eq!(State::decode(Name::parse(name).unwrap(), &bytes.concat()).unwrap(), state);
+            let bytes = bytes.concat();
+            assert!(bytes[0] < VERSION || state.encode() == bytes, "{name}");
+            assert_eq!(State::decode(&Name::parse(name).unwrap(), &bytes).unwrap(), state);
         }
-        let label = b"blockyard-stream\x01\x03\0\0\0\0";
-        assert_eq!(label_of(&block(None)), label[..]);
-        assert_eq!(from_label(&block_id(2, 7), label, 9), Some(block(None)));
+        let label = b"blockyard-stream\x01\x03\0\0\0\0\x01\0s";
+        assert_eq!(label_of(&block("s", None)), label[..]);
+        assert_eq!(from_label(&block_id(2, 7), label, 9), Some(block("s", None)));
+        assert_eq!(from_label(&block_id(2, 7), &label[..22], 9), Some(block("2", None)));
     }
 
     proptest! {
@@ -281,13 +392,13 @@ mod tests {
         })]
 
         #[test]
-        fn a_changed_report_is_refused_or_read_as_it_is(at in 0..58usize, byte: u8, len in 0..70usize) {
-            let mut bytes = State::Report(vec![block(None), block(Some("abc"))]).encode().to_vec();
+        fn a_changed_report_is_refused_or_read_as_it_is(at in 1..76usize, byte: u8, len in 0..90usize) {
+            let mut bytes = report("s", &[("k", Some("v"))]).encode().to_vec();
             bytes[at] = byte;
             bytes.truncate(len);
-            match State::decode(Name::Report(0), &bytes) {
+            match State::decode(&Name::Report(0), &bytes) {
                 Ok(state) => prop_assert_eq!(state.encode(), bytes),
-                Err(error) => prop_assert!(error.kind() == ErrorKind::Corrupt || at == 0),
+                Err(error) => prop_assert_eq!(error.kind(), ErrorKind::Corrupt),
             }
         }
     }

@@ -3,6 +3,7 @@
 //! They are apart so that a report that waits for disk space does not hold up what would free it.
 
 use std::cell::Cell;
+use std::collections::VecDeque;
 use std::future::pending;
 use std::mem;
 use std::sync::Arc;
@@ -17,8 +18,12 @@ use tokio::sync::{mpsc, oneshot};
 use super::journal::Journal;
 use super::outbox::{Allocation, Outbox};
 use super::recovery::{Recovered, recover};
+use super::state::Report;
+use super::stored::Pending;
 use crate::Result;
 use crate::stream::context::{Context, Unfinished};
+use crate::stream::names::Names;
+use crate::stream::position::PositionChanges;
 use crate::stream::runtime::until_next_tick;
 use crate::stream::signal::Signal;
 use crate::stream::{Batches, BlockInfo, PidRateEstimator};
@@ -29,8 +34,20 @@ const REPORT_BLOCKS: usize = 256;
 /// The longest batch interval during a stop. Receivers may need acknowledgements in order to finish.
 const STOP_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A block, and whom to tell once its report is durable.
-type Report = (BlockInfo, oneshot::Sender<()>);
+/// A pusher's block, which has no records if it stands only for its positions.
+struct Push {
+    block: BlockInfo,
+    positions: PositionChanges,
+    /// Told once its report is durable.
+    done: oneshot::Sender<()>,
+}
+
+/// The reported blocks that are in no batch yet.
+#[derive(Default)]
+struct Unbatched {
+    blocks: Vec<BlockInfo>,
+    bytes: u64,
+}
 
 /// The pushers' way to the tracker. Each has a bounded number of reports outstanding. The last
 /// batch is made when every clone is gone.
@@ -38,7 +55,7 @@ type Report = (BlockInfo, oneshot::Sender<()>);
 pub(in crate::stream) struct Reporter {
     // Dropped first, so that it no longer holds the engine when the tracker sees the end.
     context: Arc<Context>,
-    reports: mpsc::UnboundedSender<Report>,
+    reports: mpsc::UnboundedSender<Push>,
 }
 
 /// A consumer's acknowledgement, with its times on the monotonic clock.
@@ -74,9 +91,13 @@ struct Tracker<'a> {
 
 impl Reporter {
     /// Blocks are reported in the order of these calls. The future tells when this one is.
-    pub fn report(&self, block: BlockInfo) -> impl Future<Output = Result<()>> {
+    pub fn report(
+        &self,
+        block: BlockInfo,
+        positions: PositionChanges,
+    ) -> impl Future<Output = Result<()>> {
         let (done, reported) = oneshot::channel();
-        let _ = self.reports.send((block, done));
+        let _ = self.reports.send(Push { block, positions, done });
         reported.map(|reported| reported.map_err(|_| self.context.why_stopped()))
     }
 }
@@ -84,16 +105,13 @@ impl Reporter {
 /// Recovers the stored state and spawns the tracker.
 pub(in crate::stream) async fn start(
     context: &Arc<Context>,
+    names: &Names,
     claim: Box<dyn Send>,
 ) -> Result<(Reporter, Batches)> {
-    let recovered = recover(context).await?;
+    let recovered = recover(context, names).await?;
     context.next_block.store(recovered.head.next_block, Relaxed);
-    for (stream, input) in (0..).zip(&context.inputs) {
-        *input.last_metadata.lock() = recovered.head.metadata.get(&stream).cloned();
-    }
-    let blocks = recovered.batches.iter().flat_map(|it| &it.blocks).chain(&recovered.unbatched);
-    context.reported.store(blocks.clone().count() as u64, Relaxed);
-    context.backlog.add(blocks.map(BlockInfo::weight).sum());
+    recovered.pending.count_in(&context.backlog, context.runtime.wall());
+    context.limit_backlog();
 
     let ((reports, reported), (acks, acked)) =
         (mpsc::unbounded_channel(), mpsc::unbounded_channel());
@@ -110,8 +128,8 @@ pub(in crate::stream) async fn start(
 
 async fn run(
     mut task: Task,
-    Recovered { head, batches, unbatched }: Recovered,
-    mut reports: mpsc::UnboundedReceiver<Report>,
+    Recovered { head, pending: Pending { batches, unbatched } }: Recovered,
+    mut reports: mpsc::UnboundedReceiver<Push>,
     acks: mpsc::UnboundedReceiver<Ack>,
 ) {
     let tracker = Tracker {
@@ -129,20 +147,23 @@ async fn run(
         tracker.made_last_batch.raise();
         tracker.expose_failure();
     };
-    zip(intake, tracker.take_acks(acks)).await;
+    let redeliver = tracker.outbox.wake_when_due(&*task.context.runtime);
+    or(zip(intake, tracker.take_acks(acks)).map(drop), redeliver).await;
     task.unfinished.finish();
 }
 
 impl Tracker<'_> {
     async fn make_batches(
         &self,
-        reports: &mut mpsc::UnboundedReceiver<Report>,
-        mut blocks: Vec<BlockInfo>,
+        reports: &mut mpsc::UnboundedReceiver<Push>,
+        left: Vec<BlockInfo>,
     ) {
-        let (mut group, mut is_open) = (Vec::new(), true);
-        let mut interval_end = None;
+        let (mut unbatched, mut waiting, mut is_open) =
+            (Unbatched::default(), VecDeque::new(), true);
+        let (mut interval_end, max_bytes) = (None, self.context.max_batch_bytes());
+        unbatched.extend(left);
         while is_open {
-            if !blocks.is_empty() && interval_end.is_none() {
+            if !unbatched.blocks.is_empty() && interval_end.is_none() {
                 interval_end = Some(self.interval_end());
             }
             let timer = async {
@@ -152,18 +173,32 @@ impl Tracker<'_> {
                 }
                 None
             };
-            match or(timer, reports.recv_many(&mut group, REPORT_BLOCKS).map(Some)).await {
-                None => {}
+            let arrival = async {
+                if waiting.is_empty() {
+                    let mut arrived = Vec::new();
+                    reports.recv_many(&mut arrived, REPORT_BLOCKS).await;
+                    waiting = arrived.into();
+                }
+                Some(waiting.len())
+            };
+            let mut is_whole = false;
+            match or(timer, arrival).await {
+                None => is_whole = !self.context.stopping.is_raised(),
                 Some(0) => is_open = false,
-                Some(_) if self.record(mem::take(&mut group), &mut blocks).await => continue,
-                Some(_) => is_open = false,
+                Some(_) => match unbatched.take_fitting(&mut waiting, max_bytes) {
+                    group if group.is_empty() => {}
+                    group => match self.record(group, &mut unbatched).await {
+                        true => continue,
+                        false => is_open = false,
+                    },
+                },
             }
             if let Some((end_ms, _)) = interval_end.take() {
-                // A stop ends an interval early, and its batch must not lie in the future.
+                // A stop or the size limit ends an interval early, and its batch must not lie in the
+                // future.
                 let now_ms = self.context.runtime.wall().as_millis() as u64;
-                let is_whole = is_open && !self.context.stopping.is_raised();
                 let time_ms = if is_whole { end_ms } else { end_ms.min(now_ms) };
-                is_open &= self.allocate(time_ms, mem::take(&mut blocks)).await;
+                is_open &= self.allocate(time_ms, mem::take(&mut unbatched).blocks).await;
             }
         }
     }
@@ -178,25 +213,30 @@ impl Tracker<'_> {
         ((now + wait).as_millis() as u64, or(runtime.sleep(wait), cut_short).boxed_local())
     }
 
-    /// Makes a group of reports durable and adds them to `unbatched`, or fails the streams.
-    async fn record(&self, group: Vec<Report>, unbatched: &mut Vec<BlockInfo>) -> bool {
-        let (blocks, pushers): (Vec<_>, Vec<_>) = group.into_iter().unzip();
-        if let Err(error) = self.journal.report(&blocks).await {
-            self.context.fail(error);
+    /// Makes a group of pushes durable and adds them to `unbatched`, or fails the streams.
+    async fn record(&self, group: Vec<Push>, unbatched: &mut Unbatched) -> bool {
+        let mut report = Report::default();
+        for Push { block, positions, .. } in &group {
+            report.blocks.extend((block.records > 0).then(|| block.clone()));
+            report.positions.extend(positions.clone());
+        }
+        let fail = |error| self.context.fail(error);
+        if self.journal.report(&report).await.map_err(fail).is_err() {
             return false;
         }
-        for block in blocks.iter().filter(|block| block.metadata.is_some()) {
-            *self.context.input(block.stream).last_metadata.lock() = block.metadata.clone();
+        self.context.backlog.note_report(&report.blocks, self.context.runtime.wall());
+        unbatched.extend(report.blocks);
+        for Push { block, positions, done } in group {
+            self.context.input(block.stream).note_report(block, positions);
+            let _ = done.send(());
         }
-        self.context.reported.fetch_add(blocks.len() as u64, Relaxed);
-        unbatched.extend(blocks);
-        pushers.into_iter().for_each(|pusher| pusher.send(()).unwrap_or_default());
-        true
+        !unbatched.blocks.is_empty() || self.journal.drop_unbatched().await.map_err(fail).is_ok()
     }
 
     /// Makes a batch durable and delivers it, or fails the streams.
     async fn allocate(&self, time_ms: u64, blocks: Vec<BlockInfo>) -> bool {
         let allocated = self.journal.allocate(time_ms).await.map(|(time_ms, reports)| {
+            self.context.backlog.note_batch(time_ms);
             let batch = Allocation::new(time_ms, reports, blocks, self.context.runtime.now());
             self.deliver(Allocation { skipped: self.context.skipped.swap(0, Relaxed), ..batch });
         });
@@ -205,12 +245,12 @@ impl Tracker<'_> {
 
     fn deliver(&self, batch: Allocation) {
         self.unacknowledged.update(|count| count + 1);
-        self.outbox.offer(Arc::new(batch));
+        self.outbox.offer(batch);
     }
 
     /// Runs until there is nothing left to acknowledge, or nobody left who could.
     async fn take_acks(&self, mut acks: mpsc::UnboundedReceiver<Ack>) {
-        let Context { settings, inputs, backlog, reported, .. } = self.context;
+        let Context { settings, inputs, backlog, .. } = self.context;
         let mut estimators: Vec<_> =
             inputs.iter().flat_map(|_| settings.estimator.clone()).collect();
         let all_done = async || {
@@ -220,8 +260,7 @@ impl Tracker<'_> {
         while let Some(ack) = or(acks.recv(), all_done()).await {
             self.estimate_rates(&mut estimators, &ack);
             let outcome = self.journal.acknowledge(&ack.allocation).await;
-            backlog.release(ack.allocation.weight());
-            reported.fetch_sub(ack.allocation.blocks.len() as u64, Relaxed);
+            backlog.release(ack.allocation.time_ms, &ack.allocation.blocks);
             self.unacknowledged.update(|count| count - 1);
             let outcome = outcome.inspect_err(|error| self.context.fail(error.clone()));
             self.expose_failure();
@@ -250,6 +289,25 @@ impl Tracker<'_> {
                 self.context.input(stream).limiter.set_estimate(rate);
             }
         }
+    }
+}
+
+impl Unbatched {
+    fn extend(&mut self, blocks: Vec<BlockInfo>) {
+        self.bytes += blocks.iter().map(BlockInfo::size).sum::<u64>();
+        self.blocks.extend(blocks);
+    }
+
+    /// Takes the first pushes, as far as a batch has room for them. An empty one has room for any.
+    fn take_fitting(&self, pushes: &mut VecDeque<Push>, max_bytes: u64) -> Vec<Push> {
+        let mut bytes = self.bytes;
+        let fits = |push: &&Push| {
+            let was_empty = bytes == 0;
+            bytes += push.block.size;
+            was_empty || bytes <= max_bytes
+        };
+        let count = pushes.iter().take_while(fits).count();
+        pushes.drain(..count).collect()
     }
 }
 
