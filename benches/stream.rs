@@ -1,10 +1,12 @@
 //! 100-byte lines over loopback, from the socket to a consumer that visits every record, beside a
-//! loop that only reads and counts them. `cargo bench --bench stream [ROW]`.
+//! loop that only reads and counts them, and from a file beside `cp`.
+//! `cargo bench --bench stream [ROW]`.
 
 #[path = "support/fio.rs"]
 mod fio;
 mod support;
 
+use std::fs::{self, File};
 use std::hint::black_box;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
@@ -14,7 +16,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use blockyard::blocking::Engine;
-use blockyard::stream::{Builder, ReceiverTracker, TcpListenerReceiver};
+use blockyard::stream::{Builder, FileReceiver, ReceiverTracker, TcpListenerReceiver};
 use blockyard::{Config, SyncMode};
 use support::{compare, is_chosen};
 use tempfile::TempDir;
@@ -25,6 +27,7 @@ const BLOCK_INTERVAL: Duration = Duration::from_millis(50);
 const BATCH_INTERVAL: Duration = Duration::from_millis(100);
 /// Long enough that a cold arena and the wait for the last batch are a small part of it.
 const ROUND: Duration = Duration::from_secs(5);
+const FILE_BYTES: usize = 2 << 30;
 const UNIT: &str = "k lines/s";
 
 fn main() {
@@ -36,20 +39,29 @@ fn main() {
     let bare = ("bare loop", || bare_loop(ROUND));
     let lesser = ("min(loop, fio)", || bare_loop(ROUND).min(fio_write(dir.path(), ROUND)));
 
-    compare("scratch", UNIT, || throughput(scratch(), short(), ROUND), bare);
-    let defaults = ReceiverTracker::builder;
-    compare("default intervals", UNIT, || throughput(scratch(), defaults(), ROUND), bare);
+    compare("scratch", UNIT, || throughput(scratch(), ROUND), bare);
     if Command::new("fio").arg("--version").output().is_ok() {
-        compare("persistent", UNIT, || throughput(persistent(), short(), ROUND), lesser);
-        compare(
-            "durable, default intervals",
-            UNIT,
-            || throughput(persistent(), defaults(), ROUND),
-            lesser,
-        );
+        compare("persistent", UNIT, || throughput(persistent(), ROUND), lesser);
     } else {
-        println!("skipped the persistent rows: fio is not installed");
+        println!("skipped the persistent row: fio is not installed");
     }
+    if is_chosen("file") {
+        let log = dir.path().join("app.log");
+        let count = write_log(&log);
+        // Each round has a new store, which does not know the file.
+        let store = || TempDir::new_in(dir.path()).unwrap();
+        let config = |dir: &TempDir| {
+            Config::new().dir(dir.path()).memory(1 << 30).persistent(SyncMode::Always)
+        };
+        let ours = || {
+            let store = store();
+            follow(config(&store), &log, count)
+        };
+        compare("file", UNIT, ours, ("cp and sync", || copy(&log, count)));
+    }
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+    println!("{:<28} {}", "peak resident memory", peak.trim());
     for (row, config) in [("latency", scratch()), ("latency, durable", persistent())] {
         if is_chosen(row) {
             let waits = waits(config, short(), ROUND);
@@ -90,11 +102,11 @@ fn bare_loop(duration: Duration) -> f64 {
 }
 
 /// From the connection to the last acknowledgement.
-fn throughput(config: Config, builder: Builder, duration: Duration) -> f64 {
+fn throughput(config: Config, duration: Duration) -> f64 {
     let (mut seen, mut bytes) = (0, 0);
     let (sent, elapsed) = consume(
         config,
-        builder,
+        ReceiverTracker::builder(),
         |address| flood(address, duration),
         |record| {
             seen += 1;
@@ -103,6 +115,48 @@ fn throughput(config: Config, builder: Builder, duration: Duration) -> f64 {
     );
     assert_eq!((seen, bytes), (sent, sent * LINE_BYTES));
     seen as f64 / elapsed.as_secs_f64() / 1e3
+}
+
+/// Gives the number of lines. They stay in the page cache, as a log's that was just written do.
+fn write_log(path: &Path) -> usize {
+    let (mut file, lines) = (File::create(path).unwrap(), lines(LINES_PER_WRITE));
+    let writes = FILE_BYTES.div_ceil(lines.len());
+    (0..writes).for_each(|_| file.write_all(&lines).unwrap());
+    file.sync_all().unwrap();
+    writes * LINES_PER_WRITE
+}
+
+/// From the start of the streams to the last acknowledgement.
+fn follow(config: Config, log: &Path, count: usize) -> f64 {
+    let engine = Engine::open(config).unwrap();
+    let files = FileReceiver::new([glob::Pattern::escape(log.to_str().unwrap())]).unwrap();
+    let (start, builder) = (Instant::now(), ReceiverTracker::builder().receiver(files));
+    let (tracker, batches) = builder.blocking_start(engine.as_async()).unwrap();
+    let (mut seen, mut bytes) = (0, 0);
+    for batch in batches.blocking().map(Result::unwrap) {
+        for block in batch.blocks() {
+            for record in &batch.blocking_read(block).unwrap() {
+                (seen, bytes) = (seen + 1, bytes + black_box(record).len() + 1);
+            }
+        }
+        batch.blocking_ack().unwrap();
+        if seen == count {
+            tracker.stop();
+        }
+    }
+    let elapsed = start.elapsed();
+    engine.stop().unwrap();
+    assert_eq!((seen, bytes), (count, count * LINE_BYTES));
+    count as f64 / elapsed.as_secs_f64() / 1e3
+}
+
+fn copy(log: &Path, count: usize) -> f64 {
+    let (copy, start) = (log.with_extension("copy"), Instant::now());
+    assert!(Command::new("cp").args([log, &copy]).status().unwrap().success());
+    assert!(Command::new("sync").arg(&copy).status().unwrap().success());
+    let elapsed = start.elapsed();
+    fs::remove_file(copy).unwrap();
+    count as f64 / elapsed.as_secs_f64() / 1e3
 }
 
 /// From the write to the visit, sorted, at a million lines a second. One line in 1,000 is timed.

@@ -132,6 +132,46 @@ async fn a_store_of_format_1_opens_whole_before_and_after_its_upgrade() -> block
     finish_its_batch(open_whole(config(&root), 12).await?).await
 }
 
+/// Pushes the metadata that it is given as a record.
+struct Echo;
+
+impl Receiver for Echo {
+    async fn receive(&mut self, supervisor: &ReceiverSupervisor) -> Result<Exit, BoxError> {
+        supervisor.push_block(supervisor.last_metadata(), None).await?;
+        Ok(Exit::Finished)
+    }
+}
+
+/// The first release wrote this store with two receivers, and was killed. Its first batch is
+/// acknowledged, its second is not, and its last block is in no batch.
+#[tokio::test]
+async fn streams_from_before_they_had_names_go_on_under_their_numbers() -> blockyard::Result<()> {
+    let sandbox = Sandbox::new();
+    let config = Config::new().dir(copy_of("streams-1", &sandbox)).create_if_missing(false);
+    let engine = Engine::open(config.persistent(SyncMode::Always)).await?;
+    let builder = || ReceiverTracker::builder().batch_interval(Duration::from_secs(86_400));
+    let fewer = builder().receiver(Echo).start(&engine).await;
+    assert_fails(fewer, ErrorKind::InvalidConfig, &["2 receivers without names"]);
+
+    let runs = [
+        (builder().named_receiver("1", Echo), vec!["1: b1", "0: a2", "1: b2", "1: b at 2"]),
+        (builder().receiver(Echo).receiver(Echo), vec!["0: a at 1", "1: b at 2"]),
+    ];
+    for (builder, expected) in runs {
+        let ((_tracker, mut batches), mut seen) = (builder.start(&engine).await?, Vec::new());
+        while let Some(batch) = batches.recv().await? {
+            for block in batch.blocks() {
+                for record in &batch.read(block).await? {
+                    seen.push(format!("{}: {}", block.stream_name(), record.escape_ascii()));
+                }
+            }
+            batch.ack().await?;
+        }
+        assert_eq!(seen, expected);
+    }
+    engine.stop().await
+}
+
 #[tokio::test]
 async fn a_store_of_format_2_opens_whole() -> blockyard::Result<()> {
     let sandbox = Sandbox::new();

@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use blockyard::blocking::wait;
-use blockyard::stream::{Builder, PidRateEstimator, ReaderReceiver, ReceiverTracker};
+use blockyard::stream::{Builder, PidRateEstimator, ReaderReceiver, ReceiverTracker, WaitReason};
 use blockyard::{ErrorKind, StorageLevel, SyncMode};
 use futures_util::TryStreamExt;
 
@@ -82,11 +82,23 @@ fn a_backlog_beyond_the_budget_goes_to_disk_and_is_all_delivered() {
     let sandbox = Sandbox::new();
     let engine = open(sandbox.scratch().memory(2 << 20).max_get_size(4096));
     let lines: Vec<_> = (0..200_000).map(|n| format!("{n:099}")).collect();
-    let builder = reading(lines.join("\n")).max_backlog_bytes(64 * MIB as u64);
-    let mut running = Running::start(&engine, builder);
+    let mut running = Running::start(&engine, reading(lines.join("\n")));
     wait_until(|| running.input().records == 200_000);
     assert!(total(&engine, |shard| shard.disk_bytes) > 16 * MIB as u64);
     assert!(running.rest() == lines);
+}
+
+#[test]
+fn by_default_the_backlog_takes_most_of_the_quota_and_the_engine_says_so() {
+    let sandbox = Sandbox::new();
+    let engine = open(sandbox.persistent().memory(2 << 20).disk_quota(48 << 20));
+    let lines: Vec<_> = (0..400_000).map(|n| format!("{n:099}")).collect();
+    let mut running = Running::start(&engine, reading(lines.join("\n")));
+    wait_until(|| running.input().waits_for == Some(WaitReason::Backlog));
+    let streams = engine.stats().unwrap().streams.unwrap();
+    assert!(streams.max_backlog_bytes == 36 << 20 && streams.backlog_bytes >= 36 << 20);
+    assert!(running.rest() == lines);
+    assert!(engine.stats().unwrap().streams.is_none());
 }
 
 #[test]
@@ -100,6 +112,7 @@ fn a_full_store_holds_the_sender_until_acknowledgements_free_it() {
         let mut running = Running::start(&engine, builder);
         wait_until(|| running.tracker.stats().store_errors > 0);
         assert_eq!(running.tracker.stats().last_store_error.unwrap().kind(), ErrorKind::DiskFull);
+        wait_until(|| running.input().waits_for == Some(WaitReason::DiskSpace));
         assert!(running.rest() == lines);
     }
 }
@@ -183,6 +196,7 @@ fn a_bad_setting_is_named() {
         (builder().restart_delay(Duration::ZERO), "restart_delay"),
         (builder().max_block_bytes(0), "max_block_bytes"),
         (builder().max_record_bytes(usize::MAX), "max_record_bytes"),
+        (builder().max_batch_bytes(0), "max_batch_bytes"),
         (builder().max_backlog_bytes(0), "max_backlog_bytes"),
         (builder().backpressure(estimator().gains(f64::NAN, 0.0, 0.0)), "gains"),
         (builder().backpressure(estimator().min_rate(0.0)), "minimum rate"),

@@ -4,6 +4,7 @@
 #[allow(dead_code, reason = "these tests use a part of it")]
 #[path = "../process/child.rs"]
 mod child;
+mod files;
 mod harness;
 mod lifecycle;
 mod processes;

@@ -23,7 +23,8 @@ fn ten_million_lines_reach_a_slow_consumer_once_and_in_order_in_flat_memory() {
         let before = memory_figure("VmHWM");
         let engine = open(Config::new().scratch().dir(dir).shards(2).memory(64 * MIB as u64));
         let (address, listener) = listener();
-        let mut running = Running::start(&engine, quick().receiver(listener));
+        let mut running =
+            Running::start(&engine, quick().max_backlog_bytes(32 * MIB as u64).receiver(listener));
         let senders = [0, 1, 2, 3].map(|connection| {
             thread::spawn(move || {
                 let mut socket = BufWriter::new(TcpStream::connect(address).unwrap());

@@ -2,7 +2,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use blockyard::Stats;
-use blockyard::stats::{DirStats, DiskUsage, Latency, ShardStats};
+use blockyard::blocking::{Engine, wait};
+use blockyard::stats::{DirStats, DiskUsage, InputStats, Latency, ShardStats, StreamStats};
+use blockyard::stream::ReceiverTracker;
 use serde_json::{Value, json};
 
 use crate::output::{self, count, printable_path, table};
@@ -16,6 +18,7 @@ use crate::store::{StoreArgs, block_bytes, io_path};
 /// emptied are what the files take.
 ///
 /// If another process has the store open, its engine is asked, and its work so far is shown too.
+/// Streams show their backlog and its age, and while they run, what each receiver waits for.
 #[derive(clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -38,13 +41,23 @@ pub fn run(Args { json, store }: Args) -> Result<()> {
             stats.findings.iter().for_each(|it| output::tell(format_args!("warning: {it}")));
             (true, stats)
         }
-        None => (false, store.read(|engine| Ok(engine.stats()?))?),
+        None => (false, store.read(stats_at_rest)?),
     };
     Ok(output::print(match (json, in_use) {
         (true, _) => format!("{:#}", as_json(&stats, in_use)),
         (false, true) => format!("{}\n\n{}", as_text(&stats), work_as_text(&stats)),
         (false, false) => as_text(&stats),
     })?)
+}
+
+/// With the backlog that streams have left, if there is one.
+fn stats_at_rest(engine: &Engine) -> Result<Stats> {
+    let mut stats = engine.stats()?;
+    match wait(ReceiverTracker::stored_backlog(engine.as_async())) {
+        Ok(streams) => stats.streams = Some(streams).filter(|it| it.backlog_blocks > 0),
+        Err(error) => output::tell(format_args!("warning: {error}")),
+    }
+    Ok(stats)
 }
 
 /// Live and allocated bytes.
@@ -85,6 +98,21 @@ fn as_json(stats: &Stats, in_use: bool) -> Value {
         });
         with(usage, dir_work(dir))
     };
+    let streams = |streams: &StreamStats| {
+        let backlog = json!({
+            "backlog_bytes": streams.backlog_bytes,
+            "backlog_blocks": streams.backlog_blocks,
+            "backlog_batches": streams.backlog_batches,
+            "backlog_age_ms": streams.backlog_age.map(|age| age.as_millis() as u64),
+        });
+        let work = json!({
+            "max_backlog_bytes": streams.max_backlog_bytes,
+            "redeliveries": streams.redeliveries,
+            "store_errors": streams.store_errors,
+            "inputs": streams.inputs,
+        });
+        with(backlog, work)
+    };
     let (live, allocated) = total(stats.dirs.iter().map(|dir| &dir.usage));
     let usage = json!({
         "blocks": stats.blocks(),
@@ -97,6 +125,7 @@ fn as_json(stats: &Stats, in_use: bool) -> Value {
         "in_use": in_use,
         "shards": Value::from_iter(stats.shards.iter().enumerate().map(shard)),
         "dirs": Value::from_iter(stats.dirs.iter().map(dir)),
+        "streams": stats.streams.as_ref().map(streams),
     });
     let limits = json!({
         "memory_budget": stats.memory_budget,
@@ -180,7 +209,32 @@ fn as_text(stats: &Stats) -> String {
         table(["shard", "blocks", "block bytes", "live", "allocated"], shards),
         table(["directory", "live", "allocated", "reserve", "O_DIRECT"], dirs),
     ];
-    sections.join("\n\n")
+    let streams = stats.streams.iter().flat_map(streams_as_text);
+    Vec::from_iter(sections.into_iter().chain(streams)).join("\n\n")
+}
+
+/// The backlog, and the receivers if any run.
+fn streams_as_text(streams: &StreamStats) -> Vec<String> {
+    let mut backlog = format!("Backlog of the streams: {}", show(streams.backlog_bytes));
+    if streams.max_backlog_bytes > 0 {
+        backlog += &format!(" of at most {}", show(streams.max_backlog_bytes));
+    }
+    let (blocks, batches) = (streams.backlog_blocks, streams.backlog_batches);
+    backlog += &format!("; blocks: {blocks}, batches: {batches}");
+    if let Some(age) = streams.backlog_age {
+        backlog +=
+            &format!(", age: {}", humantime::format_duration(Duration::from_secs(age.as_secs())));
+    }
+    let row = |it: &InputStats| {
+        let reason = it.waits_for.map_or("-".to_owned(), |reason| reason.to_string());
+        let [records, skipped, restarts] =
+            [it.records, it.oversized_records, it.restarts].map(|it| it.to_string());
+        [it.name.escape_debug().to_string(), records, show(it.bytes), skipped, restarts, reason]
+    };
+    let header = ["stream", "records", "bytes", "skipped", "restarts", "waits for"];
+    let inputs =
+        (!streams.inputs.is_empty()).then(|| table(header, streams.inputs.iter().map(row)));
+    [backlog].into_iter().chain(inputs).collect()
 }
 
 /// What a running engine has done since it opened.

@@ -4,6 +4,7 @@ mod bench;
 mod blocks;
 mod changing;
 mod config;
+mod follow;
 mod host;
 mod in_use;
 mod limits;

@@ -6,7 +6,7 @@ use std::net::{TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
-use std::process::{Child, ChildStderr, Command, Stdio};
+use std::process::{Child, ChildStderr, Command, ExitStatus, Stdio};
 use std::thread;
 use std::time::Duration;
 
@@ -15,23 +15,23 @@ use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, se
 use crate::sandbox::{Run, Sandbox};
 
 /// A run that is under way. It is killed if the test fails.
-struct Live {
+pub struct Live {
     child: Child,
     messages: Lines<BufReader<ChildStderr>>,
 }
 
 impl Live {
-    fn start(sandbox: &Sandbox, line: &str) -> Self {
+    pub fn start(sandbox: &Sandbox, line: &str) -> Self {
         Self::spawn(sandbox.command(line))
     }
 
-    fn spawn(mut command: Command) -> Self {
+    pub fn spawn(mut command: Command) -> Self {
         let mut child = command.spawn().unwrap();
         Self { messages: BufReader::new(child.stderr.take().unwrap()).lines(), child }
     }
 
     /// Waits for a message with `phrase`, and gives what follows that.
-    fn says(&mut self, phrase: &str) -> String {
+    pub fn says(&mut self, phrase: &str) -> String {
         let after = |line: String| Some(line.split_once(phrase)?.1.to_owned());
         let found = self.messages.by_ref().map(Result::unwrap).find_map(after);
         found.unwrap_or_else(|| panic!("it ended without saying {phrase:?}"))
@@ -41,8 +41,13 @@ impl Live {
         TcpStream::connect(self.says("listening on ")).unwrap()
     }
 
+    pub fn end(&mut self, signal: Signal) -> ExitStatus {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+        self.child.wait().unwrap()
+    }
+
     /// Gives the summary.
-    fn stop(mut self, signal: Signal) -> String {
+    pub fn stop(mut self, signal: Signal) -> String {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
         let summary = self.says(" in all, ");
         assert!(self.child.wait().unwrap().success());
@@ -58,12 +63,12 @@ impl Drop for Live {
 }
 
 /// All the files in `out`, in the order of their names.
-fn written(sandbox: &Sandbox) -> String {
+pub fn written(sandbox: &Sandbox) -> String {
     String::from_utf8(sandbox.snapshot("out").into_values().flatten().flatten().collect()).unwrap()
 }
 
 /// A script in which `$0` is the binary.
-fn shell(sandbox: &Sandbox, script: &str) -> Command {
+pub fn shell(sandbox: &Sandbox, script: &str) -> Command {
     let mut command = Command::new("sh");
     command.args(["-c", script, env!("CARGO_BIN_EXE_blockyard")]);
     command.current_dir(sandbox.path(".")).env("TMPDIR", sandbox.path("."));
@@ -317,6 +322,7 @@ fn bad_arguments_name_their_cause_and_create_no_store() {
         ("--out out", "required"),
         ("- --listen 127.0.0.1:0", "cannot be used with"),
         ("file", "invalid value"),
+        ("--follow a[", "the pattern \"a[\" is malformed"),
         (&format!("--listen {address}"), "already in use"),
         ("--listen 9999", "cannot listen on \"9999\""),
         ("- --batch-interval 5", "with a unit"),

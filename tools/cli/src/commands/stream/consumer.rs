@@ -1,7 +1,7 @@
 //! Writing each batch, and only then acknowledging it.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::Result;
 use blockyard::blocking::{Engine, wait};
@@ -16,6 +16,7 @@ use crate::size;
 pub struct Consumer {
     sink: Sink,
     batch_interval: Duration,
+    last_time: SystemTime,
     is_kept: bool,
     records: u64,
     bytes: u64,
@@ -33,7 +34,15 @@ impl Consumer {
             Some(dir) => Sink::Files(Files::new(dir)?),
             None => Sink::Stdout(Stdout::new()?),
         };
-        Ok(Self { sink, batch_interval, is_kept, records: 0, bytes: 0, lost_lines: 0 })
+        Ok(Self {
+            sink,
+            batch_interval,
+            last_time: UNIX_EPOCH,
+            is_kept,
+            records: 0,
+            bytes: 0,
+            lost_lines: 0,
+        })
     }
 
     /// Runs until the streams have ended, however they do.
@@ -73,7 +82,10 @@ impl Consumer {
             Sink::Stdout(stdout) => stdout.write(&lines, is_replay)?,
             Sink::Files(files) => files.write(&lines)?,
         };
-        let line = describe(&batch, self.batch_interval);
+        // A batch that reached the size limit took less than an interval.
+        let since_last = batch.time().duration_since(self.last_time).unwrap_or(Duration::MAX);
+        let line = describe(&batch, self.batch_interval.min(since_last));
+        self.last_time = batch.time();
         (self.records, self.bytes) = (self.records + batch.records(), self.bytes + batch.size());
         batch.blocking_ack()?;
         output::tell(line);

@@ -1,5 +1,6 @@
 //! Each batch as a file, which appears whole and replaces nothing.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::os::fd::AsRawFd;
@@ -133,6 +134,13 @@ impl Draft {
         }
         Ok(Some(other))
     }
+}
+
+/// Whether a batch's file or its draft could have this name.
+pub fn is_batch_name(name: &OsStr) -> bool {
+    let name = name.to_string_lossy();
+    let name = name.trim_start_matches('.').trim_end_matches(".part");
+    name.starts_with("batch-") && name.ends_with(".txt")
 }
 
 /// The store forgets a batch once it is in a file, so the way to that file must be durable too.

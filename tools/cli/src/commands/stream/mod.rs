@@ -1,6 +1,7 @@
 mod consumer;
 mod files;
 mod lines;
+mod own_output;
 mod signals;
 mod stdout;
 
@@ -13,8 +14,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use blockyard::ErrorKind;
 use blockyard::blocking::Engine;
 use blockyard::stream::{
-    Builder, MAX_PUSH_BYTES, PidRateEstimator, ReaderReceiver, ReceiverTracker, TcpClientReceiver,
-    TcpListenerReceiver,
+    Builder, FileReceiver, MAX_PUSH_BYTES, PidRateEstimator, ReaderReceiver, ReceiverTracker,
+    TcpClientReceiver, TcpListenerReceiver,
 };
 use clap::{ArgGroup, value_parser};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -31,19 +32,20 @@ use crate::store::{StoreArgs, with_engine};
 
 const BLOCK_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Gather lines from sockets or stdin into micro-batches
+/// Gather lines from files, sockets or stdin into micro-batches
 ///
 /// Each batch's lines go to stdout, or to a file in --out, and a line about it goes to stderr.
 /// Ctrl-C, SIGTERM, SIGHUP or the end of stdin stops it once all that it has received is written.
 ///
 /// With --dir the store is persistent, and created if need be: what a crash interrupts is written by
-/// the next run, and no line is written to --out twice.
+/// the next run, and no line is written to --out twice. --follow then goes on where it stopped.
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("source").required(true)), after_help = "\
 Examples:
   blockyard stream --listen 127.0.0.1:9999
   blockyard stream --connect localhost:9999 --dir store --out batches
-  tail -F app.log | blockyard stream - --batch-interval 10s --out batches")]
+  blockyard stream --follow '/var/log/app/*.log' --dir store --out batches
+  make 2>&1 | blockyard stream - --batch-interval 10s --out batches")]
 pub struct Args {
     /// Read stdin
     #[arg(value_name = "-", value_parser = ["-"], hide_possible_values = true, group = "source")]
@@ -56,6 +58,11 @@ pub struct Args {
     /// Read from every connection to HOST:PORT; port 0 takes a free one
     #[arg(long, value_name = "ADDR", group = "source")]
     listen: Option<String>,
+
+    /// Read the files that match, from their start and through rotations; quote it, and repeat it
+    /// for more patterns
+    #[arg(long, value_name = "GLOB", group = "source")]
+    follow: Vec<String>,
 
     /// Write each batch atomically as one file here; the names sort by time
     #[arg(long, value_name = "DIR")]
@@ -81,13 +88,18 @@ pub struct Args {
     #[arg(long)]
     backpressure: bool,
 
-    /// Stop reading while this much waits to be written [default: half of --memory]
+    /// Stop reading while this much waits to be written [default: 3/4 of the free space or of
+    /// --disk-quota]
     #[arg(long, value_name = "SIZE", value_parser = size::parse)]
     max_backlog: Option<u64>,
 
+    /// Make a batch early rather than larger than this [default: 64MiB, or 1/4 of --max-backlog]
+    #[arg(long, value_name = "SIZE", value_parser = size::parse)]
+    max_batch: Option<u64>,
+
     /// Let clients beyond this many wait [default: 1024]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
-    #[arg(conflicts_with_all = ["stdin", "connect"])]
+    #[arg(conflicts_with_all = ["stdin", "connect", "follow"])]
     max_connections: Option<u32>,
 
     /// Give up this piece of the stored state, such as stream/head, if it cannot be read. Lines can
@@ -163,20 +175,32 @@ impl Args {
         if let Some(bytes) = self.max_backlog {
             builder = builder.max_backlog_bytes(bytes);
         }
+        if let Some(bytes) = self.max_batch {
+            builder = builder.max_batch_bytes(bytes);
+        }
         if self.backpressure {
             builder = builder.backpressure(PidRateEstimator::new(self.batch_interval));
         }
         Ok(match (&self.connect, &self.listen) {
-            (Some(address), _) => (builder.receiver(TcpClientReceiver::new(address)), None),
+            (Some(address), _) => {
+                (builder.named_receiver("connect", TcpClientReceiver::new(address)), None)
+            }
             (_, Some(address)) => {
                 let mut listener = TcpListenerReceiver::bind(address)?;
                 if let Some(limit) = self.max_connections {
                     listener = listener.max_connections(limit);
                 }
                 let greeting = format!("listening on {}", listener.local_addr());
-                (builder.receiver(listener), Some(greeting))
+                (builder.named_receiver("listen", listener), Some(greeting))
             }
-            _ => (builder.receiver(ReaderReceiver::new(Blocking(io::stdin()))), None),
+            _ if !self.follow.is_empty() => {
+                let is_own_output = own_output::recogniser(self.out.clone());
+                let files = FileReceiver::new(&self.follow)?.exclude(is_own_output);
+                (builder.named_receiver("follow", files), None)
+            }
+            _ => {
+                (builder.named_receiver("stdin", ReaderReceiver::new(Blocking(io::stdin()))), None)
+            }
         })
     }
 }
