@@ -243,9 +243,9 @@ fn files_that_begin_alike_are_told_apart_also_when_one_grows_past_the_old_offset
             logs.append("app.log", format!("{header}1\n"));
             logs.gives(&format!("{header}1"));
             logs.append("app.log", "2\n");
-            logs.rotate(mode, &header);
+            logs.rotate(mode, &format!("{header}x\n"));
             logs.rotate(mode, &format!("{header}3\n4\n5\n"));
-            logs.gives(&format!("2 {header}{header}3 4 5"));
+            logs.gives(&format!("2 {header}x {header}3 4 5"));
             logs.append("twin.log", format!("{header}3\n4\n5\n"));
             logs.gives(&format!("{header}3 4 5"));
         });

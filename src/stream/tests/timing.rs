@@ -199,6 +199,7 @@ fn the_estimator_settles_on_the_consumers_speed() {
 fn a_flood_from_the_first_moment_stays_within_the_cap_while_the_first_batch_takes_ten_seconds() {
     let mut world = World::new(0);
     let builder = ReceiverTracker::builder().max_backlog_bytes(100_000).max_block_bytes(4005);
+    let builder = builder.max_batch_bytes(u64::MAX);
     let (tracker, mut batches, supervisor) =
         world.start_remote(builder.backpressure(PidRateEstimator::new(ms(1000))));
     flood(&mut world, supervisor);

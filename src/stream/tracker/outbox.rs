@@ -62,8 +62,8 @@ pub(in crate::stream) struct Delivery {
 pub(in crate::stream) struct Outbox {
     waiting: Mutex<Waiting>,
     consumer: AtomicWaker,
-    /// Notified when the consumer finds that the oldest batch is not due yet.
-    too_early: Notify,
+    /// Notified when a batch that is not due yet may have become the oldest.
+    reordered: Notify,
 }
 
 #[derive(Default)]
@@ -83,6 +83,7 @@ impl Outbox {
         let delay = FIRST_REDELIVERY_DELAY.saturating_mul(2u32.saturating_pow(attempt - 1));
         let due_at = now + delay.min(LONGEST_REDELIVERY_DELAY);
         self.insert(Delivery { allocation, attempt: attempt.saturating_add(1), due_at });
+        self.reordered.notify_one();
     }
 
     /// Runs for ever, because the consumer's executor may have no timers.
@@ -97,7 +98,7 @@ impl Outbox {
                 self.consumer.wake();
                 pending().await
             };
-            or(self.too_early.notified(), timer).await;
+            or(self.reordered.notified(), timer).await;
         }
     }
 
@@ -121,12 +122,11 @@ impl Outbox {
         }
         match waiting.by_time.first_entry() {
             Some(oldest) if oldest.get().due_at <= now => {
-                return Poll::Ready(Some(oldest.remove()));
+                self.reordered.notify_one();
+                Poll::Ready(Some(oldest.remove()))
             }
-            Some(_) => self.too_early.notify_one(),
-            None => {}
+            _ => Poll::Pending,
         }
-        Poll::Pending
     }
 
     fn insert(&self, delivery: Delivery) {

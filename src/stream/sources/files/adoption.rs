@@ -99,7 +99,7 @@ impl Roster {
         if is_older || (naming != Naming::NumberAtEnd && status.is_quiet_for(COPY_WAIT)) {
             return Ok(false);
         }
-        if self.copies.get(&status.inode) == Some(&status) {
+        if self.copies.get(&status.inode) == Some(&(status, live.id)) {
             return Ok(true);
         }
         let copy = self.opener.open(&found.path, status.inode)?;
@@ -107,7 +107,10 @@ impl Roster {
         if Sample::head(&copy, status.size)?.is_in(&original)?
             && Sample::before(&copy, status.size)?.is_in(&original)?
         {
-            self.copies.insert(status.inode, status);
+            // A truncation of an original that is not sampled yet would go unnoticed.
+            if live.bookmark.is_recognisable() {
+                self.copies.insert(status.inode, (status, live.id));
+            }
             return Ok(true);
         }
         // The original may have been truncated since the survey. Or it was earlier, and has grown

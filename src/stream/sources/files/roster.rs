@@ -1,5 +1,6 @@
 //! The files that are followed, and finding each of them again after a survey.
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -36,8 +37,8 @@ pub(super) struct Roster {
     pub opener: Opener,
     /// The origins whose files were changing during this pass. They wait for the next.
     pub unsettled: HashSet<PathBuf>,
-    /// Files that are not read because they are copies, as they were when that was found.
-    pub copies: HashMap<Inode, Status>,
+    /// Files that are not read because they are copies: their status then, and the original's id.
+    pub copies: HashMap<Inode, (Status, u64)>,
     /// Rotated files that do not match are not read if they are older than this.
     pub start: Option<Time>,
     patterns_checksum: u32,
@@ -208,10 +209,12 @@ impl Roster {
         };
         let mut places: Vec<_> =
             (0..strangers.len()).filter(|&at| is_related(&strangers[at])).collect();
-        // The first copy that was made is the file's own. A longer one comes before a shorter.
+        // Of the copies that have all that was read, the first that was made is the file's own. Of the
+        // shorter ones it is the last.
         places.sort_by_key(|&at| {
             let status = strangers[at].found.status;
-            (status.size < bookmark.offset(), status.modified <= bookmark.since)
+            let is_short = status.size < bookmark.offset();
+            (is_short, status.modified <= bookmark.since, Reverse(if is_short { at } else { 0 }))
         });
         for at in places {
             match self.continue_in(index, &strangers[at], survey) {
@@ -281,7 +284,7 @@ impl Roster {
         if gone.len() == self.gone {
             return;
         }
-        gone.sort_by_key(|file| std::cmp::Reverse((gone_at(file), file.id)));
+        gone.sort_by_key(|file| Reverse((gone_at(file), file.id)));
         let present = self.files.iter().filter(|file| gone_at(file).is_none());
         let taken: HashSet<_> = present.map(|file| file.bookmark.inode).collect();
         let is_kept = |rank: usize, bookmark: &Bookmark| {
