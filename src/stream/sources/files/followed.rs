@@ -117,7 +117,10 @@ impl Followed {
             }
             if self.bookmark.offset() == 0 && !self.is_compressed && is_compressed(&file)? {
                 self.is_compressed = true;
-                tracing::warn!("skipping {:?}: it is compressed", found.path);
+                // A rotated file that does not match is named only by the run that finds it.
+                if found.matched.is_some() || !self.is_settled {
+                    tracing::warn!("skipping {:?}: it is compressed", found.path);
+                }
             }
         }
         self.place(found, survey);
