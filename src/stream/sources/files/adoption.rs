@@ -5,15 +5,15 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::bookmark::{Bookmark, Sample};
+use super::bookmark::{Bookmark, SAMPLE_BYTES, Sample};
 use super::followed::Followed;
 use super::roster::{Roster, Stranger};
 use super::rotation::{Naming, differ_in_digits};
 use super::status::Time;
 use super::survey::{Found, Survey};
 
-/// A copy whose name is no sure sign of rotation is read as a file of its own, once it has been left
-/// alone for this long and its original has not been truncated.
+/// What looks like a copy and may not be one is read as a file of its own, once it has been left alone
+/// for this long and its original has not been truncated.
 const COPY_WAIT: Duration = Duration::from_secs(60);
 
 impl Roster {
@@ -96,7 +96,11 @@ impl Roster {
         let live = relatives.iter().copied().find(|&index| self.files[index].is_live());
         let Some(live) = live.map(|index| &mut self.files[index]) else { return Ok(false) };
         let is_older = status.inode.born < live.bookmark.inode.born;
-        if is_older || (naming != Naming::NumberAtEnd && status.is_quiet_for(COPY_WAIT)) {
+        // A short file may be a predecessor that never had more than the header.
+        let may_be_header =
+            status.size <= SAMPLE_BYTES && (found.matched.is_some() || live.bookmark.offset() == 0);
+        let is_doubtful = may_be_header || naming != Naming::NumberAtEnd;
+        if is_older || (is_doubtful && status.is_quiet_for(COPY_WAIT)) {
             return Ok(false);
         }
         if self.copies.get(&status.inode) == Some(&(status, live.id)) {
