@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 use blockyard::blocking::Engine;
 use blockyard::stream::{Builder, FileReceiver, ReceiverTracker, TcpListenerReceiver};
 use blockyard::{Config, SyncMode};
+use nix::time::{ClockId, clock_gettime};
 use support::{compare, is_chosen};
 use tempfile::TempDir;
 
@@ -37,13 +38,16 @@ fn main() {
     let short =
         || ReceiverTracker::builder().block_interval(BLOCK_INTERVAL).batch_interval(BATCH_INTERVAL);
     let bare = ("bare loop", || bare_loop(ROUND));
-    let lesser = ("min(loop, fio)", || bare_loop(ROUND).min(fio_write(dir.path(), ROUND)));
+    let lesser = ("min(loop, fio)", || bare_loop(ROUND).min(fio_write(dir.path(), ROUND, "")));
 
     compare("scratch", UNIT, || throughput(scratch(), ROUND), bare);
     if Command::new("fio").arg("--version").output().is_ok() {
         compare("persistent", UNIT, || throughput(persistent(), ROUND), lesser);
+        // Some disks take writes much faster than they can make them durable, and a stream must.
+        let syncing = ("fio, syncing", || fio_write(dir.path(), ROUND, "--fdatasync=64"));
+        compare("synced", UNIT, || throughput(persistent(), ROUND), syncing);
     } else {
-        println!("skipped the persistent row: fio is not installed");
+        println!("skipped the persistent rows: fio is not installed");
     }
     if is_chosen("file") {
         let log = dir.path().join("app.log");
@@ -58,6 +62,13 @@ fn main() {
             follow(config(&store), &log, count)
         };
         compare("file", UNIT, ours, ("cp and sync", || copy(&log, count)));
+    }
+    if is_chosen("idle") {
+        println!(
+            "{:<28} {:.2}% of a core",
+            "idle, 1,000 logs",
+            100.0 * idle(scratch(), dir.path())
+        );
     }
     let status = fs::read_to_string("/proc/self/status").unwrap();
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
@@ -150,6 +161,22 @@ fn follow(config: Config, log: &Path, count: usize) -> f64 {
     count as f64 / elapsed.as_secs_f64() / 1e3
 }
 
+/// The share of a core that the whole process takes to follow files that do not change.
+fn idle(config: Config, dir: &Path) -> f64 {
+    const FILES: u64 = 1000;
+    (0..FILES).for_each(|n| fs::write(dir.join(format!("{n}.idle")), lines(1)).unwrap());
+    let engine = Engine::open(config).unwrap();
+    let pattern = glob::Pattern::escape(dir.to_str().unwrap()) + "/*.idle";
+    let builder = ReceiverTracker::builder().receiver(FileReceiver::new([pattern]).unwrap());
+    let (tracker, _batches) = builder.blocking_start(engine.as_async()).unwrap();
+    thread::sleep(ROUND);
+    assert_eq!(tracker.stats().inputs[0].records, FILES);
+    let cpu_time = || Duration::from(clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID).unwrap());
+    let before = cpu_time();
+    thread::sleep(2 * ROUND);
+    (cpu_time() - before).div_duration_f64(2 * ROUND)
+}
+
 fn copy(log: &Path, count: usize) -> f64 {
     let (copy, start) = (log.with_extension("copy"), Instant::now());
     assert!(Command::new("cp").args([log, &copy]).status().unwrap().success());
@@ -212,10 +239,10 @@ fn consume<T: Send>(
 }
 
 /// fio's sequential direct writes, with the final sync, in thousands of lines' worth a second.
-fn fio_write(dir: &Path, duration: Duration) -> f64 {
+fn fio_write(dir: &Path, duration: Duration, options: &str) -> f64 {
     let job = format!(
         "--rw=write --bs=1m --size=1g --numjobs=2 --iodepth=32 --end_fsync=1 --unlink=1 \
-         --time_based --runtime={}",
+         --time_based --runtime={} {options}",
         duration.as_secs()
     );
     fio::run(dir, &job)["write"]["bw_bytes"].as_f64().unwrap() / LINE_BYTES as f64 / 1e3

@@ -45,7 +45,10 @@ pub async fn run(instances: Vec<Arc<Running>>) -> Result<()> {
         (&instances[0].instance.job, instances[0].blocks.engine_of(&instances[0].instance));
     let line_size = job.least_size();
     let lines = lines(line_size);
-    let mut builder = ReceiverTracker::builder().max_record_bytes(line_size as usize);
+    // A sender that outran the consumer would fill the disk, and the job would outlast its time.
+    let backlog = engine.stats().await?.memory_budget / 2;
+    let mut builder =
+        ReceiverTracker::builder().max_record_bytes(line_size as usize).max_backlog_bytes(backlog);
     if let Some(interval) = job.batch_interval {
         builder = builder.batch_interval(interval);
     }
