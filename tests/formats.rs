@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use blockyard::StorageLevel::{DiskOnly, MemoryAndDisk};
 use blockyard::stream::{Exit, Receiver, ReceiverSupervisor, ReceiverTracker};
-use blockyard::{BoxError, Config, Engine, ErrorKind, PutOptions, SyncMode};
+use blockyard::{BoxError, Compression, Config, Engine, ErrorKind, PutOptions, SyncMode};
 use support::{Sandbox, assert_fails, copy_tree, snapshot};
 
 const SIZES: [usize; 6] = [0, 1, 300, 4096, 70_000, 140_000];
+const CODECS: [Compression; 2] = [Compression::Lz4, Compression::Zstd];
 const LINES: [&str; 2] = ["first", "second"];
 const OFFSET: &[u8] = b"offset 2";
 
@@ -30,6 +31,11 @@ fn protected() -> PutOptions {
 
 fn cache_config(root: &Path) -> Config {
     Config::new().dir(root.join("cache")).shards(1).segment_size(64 << 10)
+}
+
+fn compressed_config(root: &Path) -> Config {
+    let config = Config::new().dir(root.join("compressed")).shards(1).segment_size(64 << 10);
+    config.pack_below(100_000).persistent(SyncMode::OnFlush)
 }
 
 /// Pushes one block and stays, unless the store says that it has been pushed.
@@ -73,6 +79,13 @@ async fn write_a_store() -> blockyard::Result<()> {
     let _unacknowledged = batches.recv().await?;
     // A copy of a running store has open segments too.
     copy_tree(&root.join("live"), &root.join("store"));
+    engine.stop().await?;
+
+    let engine = Engine::open(compressed_config(&root.join("store"))).await?;
+    for (codec, size) in CODECS.into_iter().flat_map(|codec| SIZES.map(|size| (codec, size))) {
+        let options = PutOptions::new(DiskOnly).compression(codec);
+        engine.put(format!("{codec:?}/{size}"), contents(size), options).await?;
+    }
     engine.stop().await?;
 
     let cache = Engine::open(cache_config(&root.join("store")).cache(1 << 20)).await?;
@@ -182,6 +195,11 @@ async fn a_store_of_format_2_opens_whole() -> blockyard::Result<()> {
         cache.put(number.to_string(), contents(100_000), DiskOnly).await?;
     }
     assert!(cache.get("protected").await?.unwrap() == b"bytes"[..]);
+
+    let engine = Engine::open(compressed_config(&root)).await?;
+    for (codec, size) in CODECS.into_iter().flat_map(|codec| SIZES.map(|size| (codec, size))) {
+        assert!(engine.get(format!("{codec:?}/{size}")).await?.unwrap() == contents(size)[..]);
+    }
 
     let engine = open_whole(config(&root), 10).await?;
     let misread =

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::context::Context;
-use super::index::BlockIndex;
+use super::index::{BlockIndex, Staged};
 
 /// Admits one shard's blocks, within its share of the write budget.
 pub(crate) struct Admission {
@@ -36,6 +36,14 @@ impl Admission {
             self.index.queues.note_turned_away(id, size);
         }
         is_admitted
+    }
+
+    /// Gives back what compression has saved on a block that was admitted, and paid for in full.
+    pub fn refund(&self, staged: &Staged<'_>) {
+        let saved = staged.record.put.map_or(0, |put| put.block_size().saturating_sub(put.size));
+        let refund = saved.min(self.prepaid.get());
+        self.prepaid.update(|bytes| bytes - refund);
+        self.balance.update(|balance| balance + refund as f64);
     }
 
     fn pay(&self, size: u64) -> bool {

@@ -88,7 +88,11 @@ impl Writer {
         if size >= self.ctx.settings.pack_below.min(half_segment) {
             return Box::pin(async {
                 let _space = match &self.ctx.pressure.cache {
-                    Some(cache) => cache.admit(size).await,
+                    Some(cache) => {
+                        // A compressed file grows in steps, and would evict until it reached the limit.
+                        cache.check_size(size)?;
+                        cache.admit(size).await
+                    }
                     None => None,
                 };
                 let _descriptor = self.file_puts.acquire().await;

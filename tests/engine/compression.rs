@@ -24,7 +24,7 @@ fn live_bytes(engine: &Engine) -> usize {
 }
 
 #[test]
-fn every_range_reads_back_after_compaction_and_a_restart_without_the_setting() {
+fn every_range_reads_back_after_compaction_a_restart_without_the_setting_and_a_backup() {
     // Raw and compressed chunks take turns.
     let mixed = Bytes::from([text(3 * CHUNK + 9), payload(1, 2 * CHUNK), text(9 * MIB)].concat());
     let sizes = [0, 1, 100, CHUNK - 1, CHUNK, CHUNK + 1, 5 * CHUNK, MIB + 7, 4 * MIB, 9 * MIB];
@@ -63,7 +63,11 @@ fn every_range_reads_back_after_compaction_and_a_restart_without_the_setting() {
         check(&engine);
         engine.compact().unwrap();
         engine.stop().unwrap();
-        check(&open(sandbox.persistent().shards(3)));
+        let engine = open(sandbox.persistent().shards(3));
+        check(&engine);
+        let backup = Sandbox::new();
+        assert!(engine.backup(backup.path()).unwrap().total_bytes < 5 * MIB as u64);
+        check(&open(backup.persistent()));
     }
 }
 
@@ -116,6 +120,20 @@ fn blocks_that_do_not_shrink_are_stored_as_without_compression() {
         live_bytes(&engine)
     };
     assert_eq!([stored(Lz4), stored(Zstd)], [stored(Compression::None); 2]);
+}
+
+#[test]
+fn a_cache_refuses_a_block_by_its_own_size_and_budgets_what_it_stores() {
+    let sandbox = Sandbox::new();
+    let config = sandbox.scratch().shards(1).cache(32 << 20).write_budget(200 << 10);
+    let engine = open(config.compression(Lz4));
+    // At its own size, each of these would take seconds of the budget.
+    for id in ["a", "b", "c", "d"] {
+        engine.get_or_compute(id, DiskOnly, || Ok::<_, std::io::Error>(vec![0; MIB])).unwrap();
+    }
+    assert_eq!(total(&engine, |shard| shard.disk_blocks), 4);
+    let refused = engine.put("large", vec![0; 16 * MIB + 1], DiskOnly);
+    assert_fails(refused, ErrorKind::DiskFull, &["half of the cache's quota"]);
 }
 
 #[test]

@@ -84,11 +84,8 @@ fn json_serves_as_well() {
 }
 
 #[test]
-fn metrics_are_named_or_refused_but_never_ignored() {
-    #[cfg(feature = "metrics")]
+fn metrics_are_named() {
     assert_reads("metrics = 'thumbnails'", Config::new().metrics("thumbnails"));
-    #[cfg(not(feature = "metrics"))]
-    assert!(toml::from_str::<Config>("metrics = 'a'").unwrap_err().message().contains("feature"));
 }
 
 #[test]

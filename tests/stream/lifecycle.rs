@@ -208,3 +208,20 @@ fn a_bad_setting_is_named() {
         );
     }
 }
+
+#[test]
+fn a_store_that_compresses_keeps_its_backlog_compressed() {
+    let (sandbox, lines) = (Sandbox::new(), 20_000);
+    let engine = open(sandbox.persistent().compression(blockyard::Compression::Lz4));
+    let mut running = Running::start(&engine, reading("a line of text\n".repeat(lines)));
+    drop(running.batches.next());
+    wait_until(|| running.input().records == lines as u64);
+    abandon(running);
+    let [size, live] =
+        [total(&engine, |it| it.disk_bytes), total(&engine, |it| it.dirs[0].live_bytes)];
+    assert!(size == 15 * lines as u64 && live < size / 4, "{live} bytes for {size}");
+    engine.stop().unwrap();
+
+    let engine = open(sandbox.persistent());
+    assert_eq!(Running::start(&engine, quick()).take(lines), ["a line of text"].repeat(lines));
+}

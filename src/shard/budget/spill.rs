@@ -143,6 +143,9 @@ impl Spiller<'_> {
     async fn spill(&self, entry: &Entry) -> Result<bool> {
         match self.stage_spill(entry).await {
             Ok(staged) => {
+                if entry.label().needs_admission {
+                    self.shard.disk.admission.refund(&staged);
+                }
                 self.shard.disk.index.apply(staged);
                 self.shard.memory.borrow_mut().set_on_disk(entry, true);
                 self.shard.count(|stats| stats.spills += 1);

@@ -88,6 +88,9 @@ impl WriteOps<'_> {
             return Ok(true);
         }
         let staged = self.shard.disk.writer.stage_put(label.id, attributes, data.clone()).await?;
+        if label.needs_admission {
+            disk.admission.refund(&staged);
+        }
         self.commit_to_disk(label, staged);
         self.cache(label, data).await;
         Ok(true)
