@@ -130,7 +130,7 @@ fn stats_keeps_its_json_fields_and_its_parts_add_up() {
     let usage = "live_bytes allocated_bytes";
     assert_eq!(
         fields(&stats),
-        format!("blocks block_bytes {usage} io io_fallback findings in_use shards dirs")
+        format!("blocks block_bytes {usage} io io_fallback findings in_use shards dirs streams")
     );
     assert_eq!(fields(&stats["shards"][2]), format!("index blocks block_bytes {usage}"));
     assert_eq!(fields(&stats["dirs"][1]), format!("path direct_io {usage} reserve_bytes failure"));
