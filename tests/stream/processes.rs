@@ -1,13 +1,15 @@
 //! Streams in a process of their own, to be measured or killed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::net::TcpStream;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::thread;
 use std::time::{Duration, UNIX_EPOCH};
 
-use blockyard::stream::{Exit, Receiver, ReceiverSupervisor};
+use blockyard::stream::{Exit, FileReceiver, Receiver, ReceiverSupervisor};
 use blockyard::{BoxError, Config, ErrorKind, SyncMode};
 
 use crate::child::{isolated, role, tell};
@@ -86,6 +88,22 @@ fn a_line_of_100_mib_is_skipped_in_flat_memory_and_its_neighbours_arrive() {
 }
 
 /// Each MiB of the line ends with its number, which would show a misplaced piece.
+#[test]
+fn a_line_of_100_mib_in_a_file_is_skipped_in_flat_memory_too() {
+    isolated(|dir| {
+        let log = File::create(dir.join("app.log")).unwrap();
+        log.write_all_at(b"before\n", 0).unwrap();
+        log.write_all_at(b"\nafter\n", 100 * MIB as u64).unwrap();
+        let before = memory_figure("VmHWM");
+        let engine = open(small().scratch().dir(dir));
+        let files = FileReceiver::new([dir.join("*.log").to_str().unwrap()]).unwrap();
+        let mut running = Running::start(&engine, quick().receiver(files));
+        assert_eq!(running.take(2), ["before", "after"]);
+        assert_eq!(running.input().oversized_records, 1);
+        assert!(memory_figure("VmHWM") - before < 64 * MIB);
+    });
+}
+
 fn begin_line(socket: &mut TcpStream, letter: u8, mebibytes: usize) {
     (0..mebibytes).for_each(|n| socket.write_all(&piece(letter, n)).unwrap());
 }
