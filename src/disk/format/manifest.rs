@@ -134,8 +134,11 @@ impl Manifest {
             Some(Member { dir, path: OsStr::from_bytes(input.split_off(..len.into())?).into() })
         };
         let members = (0..count).map(member).collect::<Option<_>>()?;
-        let (placed_since, void_before) =
-            (input.try_get_u32_le().ok()?, input.try_get_u32_le().ok()?);
+        // The first stores of version 1 end here.
+        let (placed_since, void_before) = match format == 1 && input.is_empty() {
+            true => (epoch, 0),
+            false => (input.try_get_u32_le().ok()?, input.try_get_u32_le().ok()?),
+        };
         let mut eras = Eras { placed_since, void_before, protected_void_before: 0 };
         let (mut cache, mut codecs) = (CacheState::default(), NO_CODECS);
         if format > 1 {
@@ -167,6 +170,15 @@ fn open_envelope(bytes: &[u8]) -> Option<&[u8]> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn version_1_may_end_after_its_directories() {
+        let (members, cache) = (vec![Member { dir: 2, path: "/a".into() }], CacheState::default());
+        let eras = Eras { placed_since: 7, ..Eras::default() };
+        let manifest = Manifest { format: 1, store: 1, dir: 2, epoch: 7, members, eras, cache };
+        let bytes = manifest.encode();
+        assert_eq!(Manifest::decode(&envelope(&bytes[16..bytes.len() - 8])), Ok(manifest));
+    }
 
     #[test]
     fn any_flipped_byte_is_damage_and_never_another_version() {
