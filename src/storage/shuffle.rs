@@ -238,12 +238,22 @@ impl MapOutput {
     /// Reads part of a [`byte_range`](Self::byte_range), for partitions too large to hold at once.
     /// As with [`read`](Self::read), the bytes are never another attempt's.
     pub async fn read_bytes(&self, range: Range<u64>) -> Result<Block> {
+        self.read_sealed(self.within_partitions(range)?).await
+    }
+
+    /// [`read_bytes`](Self::read_bytes) for a plain thread, which reads the disk itself and blocks
+    /// meanwhile.
+    pub fn blocking_read_bytes(&self, range: Range<u64>) -> Result<Block> {
+        self.if_sealed(self.engine.blocking().get_range(&self.id, self.within_partitions(range)?))
+    }
+
+    fn within_partitions(&self, range: Range<u64>) -> Result<Range<u64>> {
         let size = self.size();
         if range.start > range.end || range.end > size {
             let message = format!("{range:?} is not within the {size} bytes of its partitions");
             return Err(Error::invalid_input(message).during("get", &self.id));
         }
-        self.read_sealed(range).await
+        Ok(range)
     }
 
     /// Of the partitions, without their offsets.
@@ -256,7 +266,11 @@ impl MapOutput {
     }
 
     async fn read_sealed(&self, range: Range<u64>) -> Result<Block> {
-        match self.engine.get_range(&self.id, range).await {
+        self.if_sealed(self.engine.get_range(&self.id, range).await)
+    }
+
+    fn if_sealed(&self, read: Result<Option<Block>>) -> Result<Block> {
+        match read {
             Ok(Some(block)) if block.metadata() == self.seal => Ok(block),
             // The range is wrong only for another attempt's block.
             Err(error) if error.kind() != ErrorKind::InvalidInput => Err(error),

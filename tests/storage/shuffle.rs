@@ -25,8 +25,11 @@ async fn assert_every_run(output: &MapOutput, sizes: &[usize]) {
             assert!(output.read(start as u32..end as u32).await.unwrap() == expected[..]);
             let (run, third) = (output.byte_range(start as u32..end as u32), expected.len() / 3);
             let middle = run.map(|run| run.start + third as u64..run.end - third as u64).unwrap();
-            let bytes = output.read_bytes(middle).await.unwrap();
-            assert!(bytes == expected[third..expected.len() - third]);
+            for bytes in
+                [output.blocking_read_bytes(middle.clone()), output.read_bytes(middle).await]
+            {
+                assert!(bytes.unwrap() == expected[third..expected.len() - third]);
+            }
         }
     }
 }
@@ -83,6 +86,7 @@ async fn the_first_attempt_wins_whole_and_its_offsets_never_read_another() {
         attempt(&engine, 0, level, successor).await;
         assert_fails(first.read(0..1).await, ErrorKind::Missing, &["shuffle_1_0_0.data"]);
         assert_fails(first.read_bytes(0..1).await, ErrorKind::Missing, &["shuffle_1_0_0.data"]);
+        assert_fails(first.blocking_read_bytes(0..1), ErrorKind::Missing, &["shuffle_1_0_0.data"]);
     }
 }
 
