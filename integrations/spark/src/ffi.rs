@@ -8,6 +8,7 @@
 use std::ptr;
 
 use blockyard::{Config, IoMode};
+use bytes::Bytes;
 use jni::objects::{JByteBuffer, JClass, JLongArray, JObjectArray, JString};
 use jni::sys::{jboolean, jint, jlong};
 use jni::{Env, EnvUnowned};
@@ -19,6 +20,9 @@ use crate::store::Store;
 
 /// A JVM in local mode starts one for each of its Spark contexts.
 static STORES: Handles<Store> = Handles::new("the store has stopped");
+
+/// The bytes that Java is reading in place. They outlive their output's removal, and their store.
+static PINS: Handles<Bytes> = Handles::new("the bytes are no longer pinned");
 
 #[unsafe(export_name = "Java_blockyard_spark_Native_open")]
 extern "system" fn open<'local>(
@@ -166,21 +170,39 @@ extern "system" fn offset(
     guarded(env, |_| Ok(STORES.get(store)?.offset(output, partition.try_into()?)?.try_into()?))
 }
 
-#[unsafe(export_name = "Java_blockyard_spark_Native_read")]
-extern "system" fn read(
+#[unsafe(export_name = "Java_blockyard_spark_Native_pin")]
+extern "system" fn pin(
     env: EnvUnowned,
     _: JClass,
     store: Handle,
     output: Handle,
-    offset: jlong,
-    buffer: JByteBuffer,
-    length: jint,
-) {
+    start: jlong,
+    end: jlong,
+) -> Handle {
+    guarded(env, |_| {
+        Ok(PINS.insert(STORES.get(store)?.read(output, start.try_into()?..end.try_into()?)?))
+    })
+}
+
+#[unsafe(export_name = "Java_blockyard_spark_Native_view")]
+extern "system" fn view<'local>(
+    env: EnvUnowned<'local>,
+    _: JClass,
+    pin: Handle,
+) -> JByteBuffer<'local> {
     guarded(env, |env| {
-        // SAFETY: as in `write`, and no other thread reads it either. It comes from
-        // `allocateDirect`, so it is writable and initialised.
-        let bytes = unsafe { &mut *first_bytes(env, &buffer, length)? };
-        STORES.get(store)?.read(output, offset.try_into()?, bytes)
+        let bytes = PINS.get(pin)?;
+        // SAFETY: the bytes stay in place until `unpin`. `Cursor.java` alone calls these two. It makes
+        // the buffer read-only, uses it only under its lock, and forgets it before it unpins.
+        Ok(unsafe { env.new_direct_byte_buffer(bytes.as_ptr().cast_mut(), bytes.len()) }?)
+    })
+}
+
+#[unsafe(export_name = "Java_blockyard_spark_Native_unpin")]
+extern "system" fn unpin(env: EnvUnowned, _: JClass, pin: Handle) {
+    guarded(env, |_| {
+        drop(PINS.remove(pin));
+        Ok(())
     })
 }
 
@@ -197,11 +219,11 @@ extern "system" fn panic(env: EnvUnowned, _: JClass) {
 }
 
 /// The start of a direct buffer. Any other kind of buffer, or a shorter one, is an error.
-fn first_bytes(env: &Env, buffer: &JByteBuffer, length: jint) -> Result<*mut [u8]> {
+fn first_bytes(env: &Env, buffer: &JByteBuffer, length: jint) -> Result<*const [u8]> {
     let address = env.get_direct_buffer_address(buffer).map_err(|_| "not a direct buffer")?;
     let capacity = env.get_direct_buffer_capacity(buffer)?;
     match usize::try_from(length) {
-        Ok(length) if length <= capacity => Ok(ptr::slice_from_raw_parts_mut(address, length)),
+        Ok(length) if length <= capacity => Ok(ptr::slice_from_raw_parts(address, length)),
         _ => Err(format!("{length} bytes do not fit in a buffer of {capacity}").into()),
     }
 }

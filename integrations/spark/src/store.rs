@@ -1,5 +1,6 @@
 //! One executor's engine, with the map outputs that it is writing and serving.
 
+use std::ops::Range;
 use std::sync::Mutex;
 
 use blockyard::blocking::wait;
@@ -7,7 +8,7 @@ use blockyard::limits::MIN_MEMORY_BYTES;
 use blockyard::stats::ShardStats;
 use blockyard::storage::{MapOutput, MapOutputWriter};
 use blockyard::{Config, Engine, Pinning, StorageLevel};
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 
 use crate::Result;
 use crate::handles::{Handle, Handles};
@@ -77,11 +78,11 @@ impl Store {
         Ok(self.outputs.get(output)?.byte_range(partition..partition)?.start)
     }
 
-    /// Fills all of `buffer`. Nothing stays pinned between reads.
-    pub fn read(&self, output: Handle, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        let output = self.outputs.get(output)?;
-        let mut block = wait(output.read_bytes(offset..offset + buffer.len() as u64))?;
-        Ok(block.try_copy_to_slice(buffer)?)
+    /// As much of `range` as lies in one piece, without a copy: the block's own memory, or the buffer
+    /// that this thread has read from the disk and checked.
+    pub fn read(&self, output: Handle, range: Range<u64>) -> Result<Bytes> {
+        let mut block = self.outputs.get(output)?.blocking_read_bytes(range)?;
+        Ok(block.copy_to_bytes(block.chunk().len()))
     }
 
     pub fn remove(&self, output: Handle) -> Result<()> {
@@ -102,6 +103,7 @@ impl Store {
         let stats = wait(self.engine.stats())?;
         let total = |of: fn(&ShardStats) -> u64| stats.shards.iter().map(of).sum();
         let figures = [
+            ("shards", stats.shards.len() as u64),
             ("mapOutputs", stats.blocks()),
             ("openWriters", self.writers.count() as u64),
             ("memoryBytes", total(|shard| shard.memory_bytes)),

@@ -1,7 +1,10 @@
 package blockyard.spark;
 
+import java.util.LinkedHashMap;
 import java.util.List;
+import java.util.Map;
 import java.util.Objects;
+import java.util.Set;
 import java.util.stream.Collectors;
 import java.util.stream.Stream;
 
@@ -12,27 +15,29 @@ public final class Checks {
     void run() throws Exception;
   }
 
-  private static final List<String> GROUPS = List.of("settings", "store", "tasks", "cluster");
-
   private Checks() {}
 
   public static void main(String[] arguments) throws Exception {
     boolean full = !List.of(arguments).contains("--short");
+    ClusterChecks cluster = new ClusterChecks(full);
+    Map<String, Step> groups = new LinkedHashMap<>();
+    groups.put("settings", SettingsChecks::run);
+    groups.put("store", () -> StoreChecks.run(full));
+    groups.put("tasks", TaskChecks::run);
+    groups.put("cluster", cluster::plain);
+    groups.put("encrypted", cluster::encrypted);
+    Set<String> usual = Set.copyOf(groups.keySet());
+    groups.put("uncompressed", cluster::uncompressed);
+    groups.put("allocation", AllocationChecks::run);
+
     List<String> named = Stream.of(arguments).filter(it -> !it.equals("--short"))
         .collect(Collectors.toList());
-    expect(GROUPS.containsAll(named), "the groups are " + GROUPS + ", not " + named);
-    List<String> groups = named.isEmpty() ? GROUPS : named;
-    if (groups.contains("settings")) {
-      SettingsChecks.run();
-    }
-    if (groups.contains("store")) {
-      StoreChecks.run(full);
-    }
-    if (groups.contains("tasks")) {
-      TaskChecks.run();
-    }
-    if (groups.contains("cluster")) {
-      ClusterChecks.run(full);
+    expect(groups.keySet().containsAll(named), "the groups are " + groups.keySet());
+    for (Map.Entry<String, Step> group : groups.entrySet()) {
+      String name = group.getKey();
+      if (named.isEmpty() ? full || usual.contains(name) : named.contains(name)) {
+        group.getValue().run();
+      }
     }
     System.exit(0);
   }

@@ -9,6 +9,7 @@ import static blockyard.spark.Fixtures.localFiles;
 import blockyard.spark.Scenario.Shape;
 import blockyard.spark.Scenario.Writer;
 import java.io.File;
+import java.util.ArrayList;
 import java.util.HashMap;
 import java.util.List;
 import java.util.Map;
@@ -16,38 +17,61 @@ import java.util.Set;
 import java.util.TreeMap;
 import java.util.stream.Collectors;
 import org.apache.spark.SparkConf;
+import org.apache.spark.package$;
 
 /** Jobs on two executor processes, against the results of stock Spark. */
 final class ClusterChecks {
   private final Map<Scenario, Map<String, String>> stockResults = new HashMap<>();
+  private final boolean full;
+  private final List<Scenario> scenarios;
 
-  private ClusterChecks() {}
+  /** One for each writer. */
+  private final List<Scenario> some;
 
-  static void run(boolean full) throws Exception {
-    ClusterChecks checks = new ClusterChecks();
-    List<Scenario> scenarios = full ? Scenario.all(Shape.values()) : Scenario.all(Shape.SPARSE);
-    List<Scenario> some = scenarios.stream()
+  ClusterChecks(boolean full) {
+    this.full = full;
+    scenarios = full ? Scenario.all(Shape.values()) : Scenario.all(Shape.SPARSE);
+    some = scenarios.stream()
         .filter(it -> it.adaptive && it.shape == (full ? Shape.DENSE : Shape.SPARSE))
         .collect(Collectors.toList());
-    check("stock Spark gives its results, and writes shuffle files",
-        () -> checks.runStock(scenarios, full));
+  }
 
-    try (Cluster cluster = start("spark.blockyard.memory=1m", "spark.blockyard.shards=2")) {
-      checks.compare(cluster, scenarios, "", true);
-      ClusterFaults.run(cluster);
+  void plain() throws Exception {
+    compare(full ? scenarios : some, "", true,
+        "spark.blockyard.memory=1m", "spark.blockyard.shards=2");
+  }
+
+  /** Spark 3.5 has no TLS between executors, and so gets Spark's own cipher there. */
+  void encrypted() throws Exception {
+    List<String> settings = new ArrayList<>(List.of("spark.blockyard.memory=1m",
+        "spark.io.encryption.enabled=true", "spark.authenticate=true",
+        "spark.authenticate.secret=test", "spark.io.compression.codec=zstd",
+        "spark.network.maxRemoteBlockSizeFetchToMem=100k"));
+    boolean hasTls = !package$.MODULE$.SPARK_VERSION().startsWith("3.");
+    settings.addAll(hasTls ? Tls.settings() : List.of("spark.network.crypto.enabled=true"));
+    compare(some, ", encrypted and fetched to disk" + (hasTls ? " over TLS" : ""), false,
+        settings.toArray(new String[0]));
+  }
+
+  void uncompressed() throws Exception {
+    compare(some, ", uncompressed from disk by the old protocol", false,
+        "spark.shuffle.compress=false", "spark.blockyard.memory=0",
+        "spark.blockyard.io=blocking", "spark.blockyard.directIo=true",
+        "spark.shuffle.useOldFetchProtocol=true", "spark.shuffle.checksum.enabled=false");
+  }
+
+  /** Starts a cluster, compares its results, and then makes it fail. */
+  private void compare(List<Scenario> chosen, String note, boolean batches, String... settings)
+      throws Exception {
+    if (!stockResults.keySet().containsAll(chosen)) {
+      check("stock Spark gives its results, and writes shuffle files", () -> runStock(chosen));
     }
-    try (Cluster cluster = start("spark.io.encryption.enabled=true", "spark.authenticate=true",
-        "spark.authenticate.secret=test", "spark.network.crypto.enabled=true",
-        "spark.io.compression.codec=zstd", "spark.network.maxRemoteBlockSizeFetchToMem=100k")) {
-      checks.compare(cluster, some, ", encrypted and fetched to disk", false);
-    }
-    if (full) {
-      try (Cluster cluster = start("spark.shuffle.compress=false", "spark.blockyard.memory=0",
-          "spark.blockyard.io=blocking", "spark.blockyard.directIo=true",
-          "spark.shuffle.useOldFetchProtocol=true", "spark.shuffle.checksum.enabled=false")) {
-        checks.compare(cluster, some, ", uncompressed from disk by the old protocol", false);
-        ClusterFaults.run(cluster);
+    try (Cluster cluster = start(settings)) {
+      if (cluster.spark.getConf().contains("spark.ssl.rpc.enabled")) {
+        check("executors serve blocks over TLS", () -> Tls.expectOn(cluster));
       }
+      compare(cluster, chosen, note, batches);
+      ClusterFaults.run(cluster, full || batches);
     }
     check("executors that exit delete their stores",
         () -> Cluster.await("the folders are gone", () -> Fixtures.storeMarkers().isEmpty()));
@@ -59,10 +83,10 @@ final class ClusterChecks {
         .set("spark.shuffle.spill.numElementsForceSpillThreshold", "4000"));
   }
 
-  private void runStock(List<Scenario> scenarios, boolean onCluster) throws Exception {
+  private void runStock(List<Scenario> chosen) throws Exception {
     SparkConf conf = Fixtures.stock("spark.cleaner.referenceTracking=false");
-    try (Cluster cluster = new Cluster(onCluster ? conf : conf.setMaster("local[2]"))) {
-      for (Scenario scenario : scenarios) {
+    try (Cluster cluster = new Cluster(full ? conf : conf.setMaster("local[2]"))) {
+      for (Scenario scenario : chosen) {
         Map<String, String> results = scenario.run(cluster.sql);
         results.values().forEach(result ->
             expectEqual(scenario.shape == Shape.EMPTY, result.startsWith("0 rows")));
@@ -75,8 +99,8 @@ final class ClusterChecks {
   }
 
   /** Spark does not fetch in batches with encryption, or by the old protocol. */
-  private void compare(Cluster cluster, List<Scenario> scenarios, String note, boolean batches) {
-    for (Scenario scenario : scenarios) {
+  private void compare(Cluster cluster, List<Scenario> chosen, String note, boolean batches) {
+    for (Scenario scenario : chosen) {
       check("same results as stock: " + scenario + note, () -> {
         Observer.HANDLES.clear();
         Map<String, Long> before = cluster.stats();

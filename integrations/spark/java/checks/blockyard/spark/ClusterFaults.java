@@ -22,9 +22,11 @@ final class ClusterFaults {
 
   private ClusterFaults() {}
 
-  static void run(Cluster cluster) {
+  static void run(Cluster cluster, boolean kills) {
     check("a remote read of damage is recomputed", () -> damage(cluster));
-    check("a job survives a killed executor, whose store is swept", () -> kill(cluster));
+    if (kills) {
+      check("a job survives a killed executor, whose store is swept", () -> kill(cluster));
+    }
   }
 
   /** A file by which processes signal to each other. */

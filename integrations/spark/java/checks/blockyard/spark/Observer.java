@@ -11,8 +11,11 @@ public final class Observer extends BlockyardShuffleManager {
   /** A handle's class is the writer. Holding it also keeps Spark from removing the shuffle. */
   static final Queue<ShuffleHandle> HANDLES = new ConcurrentLinkedQueue<>();
 
+  static volatile Observer latest;
+
   public Observer(SparkConf conf) {
     super(conf);
+    latest = this;
   }
 
   @Override

@@ -38,6 +38,21 @@ final class SettingsChecks {
       }
     });
 
+    check("Spark is accepted by its minor version, and refused by name", () -> {
+      List.of("3.5.0", "3.5.1-amzn-2", "4.0.0", "4.3.17").forEach(Compatibility::checkVersion);
+      for (String version : List.of("3.4.4", "3.50.0", "4.4.0", "14.0.0", "<unknown>")) {
+        expectFailure(IllegalArgumentException.class, "this is Spark " + version,
+            () -> Compatibility.checkVersion(version));
+      }
+    });
+
+    check("cores are those of an executor's command, or of a local master", () -> {
+      String executor = "org.apache.spark.executor.YarnCoarseGrainedExecutorBackend --cores 16 -x";
+      expectEqual(16, Settings.cores(stock("spark.executor.cores=2"), executor));
+      expectEqual(2, Settings.cores(stock("spark.executor.cores=2"), "SparkSubmit job --cores x"));
+      expectEqual(12, Settings.cores(stock("spark.master=local[12,3]"), ""));
+    });
+
     check("decommissioning is refused only while it would migrate shuffles", () -> {
       String migration = "spark.storage.decommission.shuffleBlocks.enabled";
       String decommission = "spark.storage.decommission.enabled=true";

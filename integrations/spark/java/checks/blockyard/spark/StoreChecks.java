@@ -7,6 +7,9 @@ import static blockyard.spark.Checks.expectFailure;
 import static blockyard.spark.Fixtures.MIB;
 import static blockyard.spark.Fixtures.noise;
 
+import io.netty.buffer.ByteBuf;
+import io.netty.buffer.ByteBufAllocator;
+import io.netty.handler.stream.ChunkedStream;
 import java.io.ByteArrayInputStream;
 import java.io.ByteArrayOutputStream;
 import java.io.IOException;
@@ -48,7 +51,8 @@ final class StoreChecks {
       everyRun("spark.blockyard.memory=0", "spark.blockyard.directIo=true");
     });
     check("a small spill is copied, and a large one moved in", StoreChecks::spills);
-    check("a slice reads nothing until consumed, and pins nothing", StoreChecks::laziness);
+    check("a slice reads nothing until consumed, and pins until released", StoreChecks::laziness);
+    check("pinned bytes outlive their output and their store", StoreChecks::pins);
     check("the first attempt wins, and its slices never read another", StoreChecks::attempts);
     check("a lost file is a fetch failure, and the output can be replaced", StoreChecks::loss);
     check("panics, misuse and engine errors are exceptions", StoreChecks::misuse);
@@ -103,7 +107,19 @@ final class StoreChecks {
     return received.array();
   }
 
-  private static void everyRun(String... settings) throws IOException {
+  /** As Netty takes it for TLS. */
+  private static byte[] chunked(Slice slice) throws Exception {
+    ChunkedStream chunks = (ChunkedStream) slice.convertToNettyForSsl();
+    ByteArrayOutputStream received = new ByteArrayOutputStream();
+    while (!chunks.isEndOfInput()) {
+      ByteBuf chunk = chunks.readChunk(ByteBufAllocator.DEFAULT);
+      chunk.readBytes(received, chunk.readableBytes()).release();
+    }
+    chunks.close();
+    return received.toByteArray();
+  }
+
+  private static void everyRun(String... settings) throws Exception {
     int[] sizes = {0, 1, Buffers.SIZE, 0, 5 * MIB + 3, 70_000, 0};
     long[] lengths = Arrays.stream(sizes).asLongStream().toArray();
     long[] checksums = {7, 6, 5, 4, 3, 2, 1};
@@ -126,6 +142,7 @@ final class StoreChecks {
         for (int end = start + 1; end <= sizes.length; end++) {
           expected.write(noise(end - 1, sizes[end - 1]));
           expectEqual(expected.toByteArray(), streamed(output.partitions(start, end)));
+          expectEqual(expected.toByteArray(), chunked(output.partitions(start, end)));
           expectEqual(expected.toByteArray(), sent(store.find(SHUFFLE, 1).partitions(start, end)));
         }
       }
@@ -154,7 +171,7 @@ final class StoreChecks {
     }
   }
 
-  private static void laziness() throws IOException {
+  private static void laziness() throws Exception {
     try (Store store = open()) {
       commit(fill(store, 0, MIB));
       Slice slice = store.find(SHUFFLE, 0).partitions(0, 1);
@@ -162,16 +179,37 @@ final class StoreChecks {
       InputStream in = slice.createInputStream();
       expectEqual(0L, store.stats().get("bytesRead"));
       expectEqual(noise(0, 1)[0] & 0xff, in.read());
-      expectEqual((long) Buffers.SIZE, store.stats().get("bytesRead"));
+      expectEqual((long) Cursor.WINDOW_BYTES, store.stats().get("bytesRead"));
+
+      slice.release();
+      expectEqual(noise(0, 2)[1] & 0xff, in.read());
 
       store.remove(SHUFFLE, 0);
-      expectEqual(0L, store.stats().get("memoryUsed"));
+      expect(store.stats().get("memoryUsed") >= MIB, "the stream reads a copy");
+      slice.release();
+      Cluster.await("the memory is freed", () -> store.stats().get("memoryUsed") == 0);
       expectFailure(FetchFailedException.class, "has been removed", in::readAllBytes);
       expectFailure(IOException.class, "has been removed",
           () -> region.transferTo(Channels.newChannel(OutputStream.nullOutputStream()), 0));
       in.close();
       in.close();
       expectFailure(IOException.class, "closed", in::read);
+    }
+  }
+
+  private static void pins() throws IOException {
+    int size = 100_000;
+    for (String memory : List.of("spark.blockyard.memory=64m", "spark.blockyard.memory=0")) {
+      InputStream in;
+      try (Store store = open(memory)) {
+        commit(fill(store, 0, size));
+        in = store.find(SHUFFLE, 0).partitions(0, 1).createInputStream();
+        expect(in.read() >= 0, "it is empty");
+        store.remove(SHUFFLE, 0);
+        commit(fill(store, 1, 0, size));
+        expectEqual(noise(1, size), streamed(store.find(SHUFFLE, 1).partitions(1, 2)));
+      }
+      expectEqual(Arrays.copyOfRange(noise(0, size), 1, size), in.readAllBytes());
     }
   }
 
@@ -229,7 +267,8 @@ final class StoreChecks {
       long output = Native.commit(store.handle, writer);
       expectFailure(IOException.class, "closed", () -> Native.commit(store.handle, writer));
       expectFailure(IOException.class, "not within",
-          () -> Native.read(store.handle, output, 0, direct, 8));
+          () -> Native.pin(store.handle, output, 0, 8));
+      expectFailure(IOException.class, "no longer pinned", () -> Native.view(output));
       expectFailure(IOException.class, "the limit", () -> begin(store, 1, 1 << 24));
 
       OutputWriter aborted = fill(store, 1, 5 * MIB);

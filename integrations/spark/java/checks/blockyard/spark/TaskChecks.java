@@ -127,8 +127,8 @@ final class TaskChecks {
 
   private static void late(Cluster cluster) throws Exception {
     Observer.HANDLES.clear();
-    Checks.Step removal = () ->
-        cluster.spark.env().shuffleManager().unregisterShuffle(Observer.HANDLES.peek().shuffleId());
+    Checks.Step removal =
+        () -> Observer.latest.unregisterShuffle(Observer.HANDLES.peek().shuffleId());
     Tally tally = expectWhole(cluster, interruptedShuffle(cluster, removal), RECORDS);
     expect(Fixtures.fetchFailure(tally).message().contains("has no shuffle_"), "it was kept");
     expectEqual(1L, cluster.stats().get("mapOutputs"));

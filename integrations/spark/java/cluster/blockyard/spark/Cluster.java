@@ -2,7 +2,6 @@ package blockyard.spark;
 
 import java.io.Serializable;
 import java.util.Collections;
-import java.util.List;
 import java.util.Map;
 import java.util.TreeMap;
 import java.util.concurrent.Callable;
@@ -14,7 +13,6 @@ import org.apache.spark.SparkEnv;
 import org.apache.spark.api.java.JavaSparkContext;
 import org.apache.spark.sql.SparkSession;
 import scala.Tuple2;
-import scala.collection.JavaConverters;
 
 /** A Spark on this machine, for the example, the tests and the benchmark. */
 final class Cluster implements AutoCloseable {
@@ -25,13 +23,16 @@ final class Cluster implements AutoCloseable {
 
   final SparkSession sql;
   final JavaSparkContext spark;
+
+  /** How many there are, at least. */
   private final int executors;
 
   /** Returns once every executor has run a task. */
   Cluster(SparkConf conf) throws Exception {
     sql = SparkSession.builder().config(conf).getOrCreate();
     spark = new JavaSparkContext(sql.sparkContext());
-    executors = spark.isLocal() ? 1 : 2;
+    boolean isDynamic = conf.getBoolean("spark.dynamicAllocation.enabled", false);
+    executors = spark.isLocal() || isDynamic ? 1 : 2;
     onEachExecutor(() -> true);
   }
 
@@ -87,12 +88,11 @@ final class Cluster implements AutoCloseable {
   /** Does now what Spark's cleaner does once a shuffle has been garbage collected. */
   void removeShuffles() throws Exception {
     // After a fetch failure, the driver forgets that executor until its next heartbeat.
-    int blockManagers = spark.isLocal() ? 1 : 1 + executors;
     await("the driver knows every executor",
-        () -> spark.sc().getExecutorMemoryStatus().size() == blockManagers);
+        () -> spark.isLocal() || spark.sc().getExecutorMemoryStatus().size() == 1 + executors);
     MapOutputTrackerMaster tracker = (MapOutputTrackerMaster) spark.env().mapOutputTracker();
-    for (Object id : List.copyOf(JavaConverters.mapAsJavaMap(tracker.shuffleStatuses()).keySet())) {
-      spark.sc().cleaner().get().doCleanupShuffle((Integer) id, true);
+    for (var ids = tracker.shuffleStatuses().keys().toList().iterator(); ids.hasNext(); ) {
+      spark.sc().cleaner().get().doCleanupShuffle((Integer) ids.next(), true);
     }
   }
 

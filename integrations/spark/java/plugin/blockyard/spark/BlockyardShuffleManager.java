@@ -27,7 +27,7 @@ public class BlockyardShuffleManager extends SortShuffleManager {
   /** Throws {@link IllegalArgumentException}, naming it, for a setting that cannot work. */
   public BlockyardShuffleManager(SparkConf conf) {
     super(Compatibility.enforce(conf));
-    resolver = new Resolver(conf);
+    resolver = Resolver.create(conf);
   }
 
   /** The figures of this executor's store, by the names that they have among Spark's metrics. */

@@ -5,8 +5,8 @@ import java.util.Queue;
 import java.util.concurrent.ArrayBlockingQueue;
 
 /**
- * The direct buffers that bytes cross JNI in. Unlike Netty's pooled ones, a buffer that is never
- * given back is not a leak, since the garbage collector frees it. Spark does abandon streams.
+ * The direct buffers that written bytes cross JNI in. Unlike Netty's pooled ones, a buffer that is
+ * never given back is not a leak, since the garbage collector frees it.
  */
 final class Buffers {
   static final int SIZE = 256 << 10;

@@ -1,12 +1,13 @@
 package blockyard.spark;
 
+import java.util.List;
 import org.apache.spark.SparkConf;
 import org.apache.spark.package$;
 
 /** What the plugin needs of Spark. */
 final class Compatibility {
-  /** The plugin extends classes that are private to Spark, and any release may change them. */
-  private static final String TESTED_VERSION = "3.5.10";
+  /** The plugin extends classes that are private to Spark, and minor releases change them. */
+  private static final List<String> VERSIONS = List.of("3.5", "4.0", "4.1", "4.2", "4.3");
 
   private static final String IO_PLUGIN = "spark.shuffle.sort.io.plugin.class";
   private static final String HOST_LOCAL_READS = "spark.shuffle.readHostLocalDisk";
@@ -16,11 +17,7 @@ final class Compatibility {
 
   /** Refuses a Spark or a setting that cannot work, and adds those that the plugin implies. */
   static SparkConf enforce(SparkConf conf) {
-    String version = package$.MODULE$.SPARK_VERSION();
-    if (!version.equals(TESTED_VERSION)) {
-      throw new IllegalArgumentException("blockyard is tested with Spark " + TESTED_VERSION
-          + " only, and this is Spark " + version);
-    }
+    checkVersion(package$.MODULE$.SPARK_VERSION());
     refuse(conf, "spark.shuffle.push.enabled", false, "push-based shuffle sends Spark's own files");
     refuse(conf, "spark.shuffle.service.enabled", false,
         "the external shuffle service serves Spark's own files");
@@ -36,6 +33,13 @@ final class Compatibility {
           IO_PLUGIN + " is " + plugin + ", whose output blockyard cannot read; leave it unset");
     }
     return conf.set(IO_PLUGIN, ours).set(HOST_LOCAL_READS, "false");
+  }
+
+  static void checkVersion(String version) {
+    if (VERSIONS.stream().noneMatch(minor -> version.startsWith(minor + "."))) {
+      throw new IllegalArgumentException("blockyard works with Spark "
+          + String.join(", ", VERSIONS) + ", and this is Spark " + version);
+    }
   }
 
   private static void refuse(SparkConf conf, String name, boolean usual, String reason) {

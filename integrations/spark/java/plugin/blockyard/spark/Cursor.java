@@ -3,53 +3,94 @@ package blockyard.spark;
 import java.io.Closeable;
 import java.io.IOException;
 import java.nio.ByteBuffer;
+import java.nio.channels.WritableByteChannel;
 
-/** Reads a range of a map output through one direct buffer. Its owner does the locking. */
+/**
+ * Reads a range of a map output in place, one pinned window at a time. The window points into the
+ * engine's memory, so it is used only under this object's lock.
+ */
 final class Cursor implements Closeable {
+  static final int WINDOW_BYTES = 256 << 10;
+
   private final Output output;
   private final long end;
+  private long position;
 
-  /** Where the bytes after the window start. */
-  private long next;
-
+  /** The bytes from {@code position} on, while {@code pin} holds them. Otherwise null. */
   private ByteBuffer window;
+
+  private long pin;
   private boolean closed;
 
   Cursor(Output output, long start, long end) {
     this.output = output;
-    this.next = start;
+    this.position = start;
     this.end = end;
   }
 
-  long remaining() {
-    return end - next + (window == null ? 0 : window.remaining());
+  synchronized long remaining() {
+    return closed ? 0 : end - position;
   }
 
-  /** The next bytes, for the caller to consume. It is empty only at the end. */
-  ByteBuffer window() throws IOException {
-    if (closed) {
-      throw new IOException("blockyard: the reader is closed");
+  synchronized boolean isClosed() {
+    return closed;
+  }
+
+  /** Returns how many bytes it copied, or -1 at the end. */
+  synchronized int read(byte[] bytes, int offset, int length) throws IOException {
+    if (!fill()) {
+      return -1;
     }
-    if (window == null) {
-      window = Buffers.take().limit(0);
+    int count = Math.min(length, window.remaining());
+    window.get(bytes, offset, count);
+    return advance(count);
+  }
+
+  /** Returns how many bytes the target took. It must not keep the buffer that it is given. */
+  synchronized int writeTo(WritableByteChannel target) throws IOException {
+    return fill() ? advance(target.write(window)) : 0;
+  }
+
+  /** Lets go of the window. A later read fetches it again. */
+  synchronized void unpin() {
+    if (window != null) {
+      window = null;
+      Native.unpin(pin);
     }
-    if (!window.hasRemaining() && next < end) {
-      // Long reads keep to the boundaries of the engine's checksums, so that none is read twice.
-      long left = end - next;
-      int length = (int) (left <= Buffers.SIZE ? left : Buffers.SIZE - next % Buffers.SIZE);
-      output.read(next, window, length);
-      window.clear().limit(length);
-      next += length;
-    }
-    return window;
   }
 
   @Override
-  public void close() {
+  public synchronized void close() {
     closed = true;
-    if (window != null) {
-      Buffers.giveBack(window);
-      window = null;
+    unpin();
+  }
+
+  /** Returns whether there are more bytes. */
+  private boolean fill() throws IOException {
+    if (closed) {
+      throw new IOException("blockyard: the reader is closed");
     }
+    if (window == null && position < end) {
+      // Long reads keep to the boundaries of the engine's checksums, so that none is read twice.
+      long boundary = position - position % WINDOW_BYTES + WINDOW_BYTES;
+      pin = output.pin(position, end - position <= WINDOW_BYTES ? end : boundary);
+      try {
+        window = Native.view(pin).asReadOnlyBuffer();
+      } finally {
+        if (window == null) {
+          Native.unpin(pin);
+        }
+      }
+      output.countRead(window.remaining());
+    }
+    return window != null;
+  }
+
+  private int advance(int count) {
+    position += count;
+    if (!window.hasRemaining()) {
+      unpin();
+    }
+    return count;
   }
 }

@@ -71,8 +71,13 @@ final class Native {
 
   static native long offset(long store, long output, int partition) throws IOException;
 
-  static native void read(long store, long output, long offset, ByteBuffer buffer, int length)
-      throws IOException;
+  /** Reads the start of a range, at least a byte of it, and keeps that in memory until unpinned. */
+  static native long pin(long store, long output, long start, long end) throws IOException;
+
+  /** The pinned bytes themselves. The buffer must never be written, nor used after the unpin. */
+  static native ByteBuffer view(long pin) throws IOException;
+
+  static native void unpin(long pin);
 
   static native void remove(long store, long output) throws IOException;
 }

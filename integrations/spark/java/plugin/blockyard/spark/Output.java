@@ -1,7 +1,6 @@
 package blockyard.spark;
 
 import java.io.IOException;
-import java.nio.ByteBuffer;
 import java.util.Arrays;
 import java.util.Objects;
 import org.apache.spark.shuffle.FetchFailedException;
@@ -53,15 +52,18 @@ final class Output {
         Native.offset(store.handle, handle, start), Native.offset(store.handle, handle, end));
   }
 
-  /** Fills the first {@code length} bytes of a direct buffer. */
-  void read(long offset, ByteBuffer buffer, int length) throws IOException {
+  /** See {@link Native#pin}. */
+  long pin(long start, long end) throws IOException {
     try {
-      Native.read(store.handle, handle, offset, buffer, length);
+      return Native.pin(store.handle, handle, start, end);
     } catch (IOException e) {
       failure = e;
       throw e;
     }
-    store.bytesRead.add(length);
+  }
+
+  void countRead(int bytes) {
+    store.bytesRead.add(bytes);
   }
 
   boolean hasFailed() {

@@ -14,6 +14,7 @@ import org.apache.spark.SparkEnv;
 import org.apache.spark.network.buffer.ManagedBuffer;
 import org.apache.spark.shuffle.IndexShuffleBlockResolver;
 import org.apache.spark.storage.BlockId;
+import org.apache.spark.storage.BlockManager;
 import org.apache.spark.storage.ShuffleBlockBatchId;
 import org.apache.spark.storage.ShuffleBlockId;
 import org.slf4j.Logger;
@@ -21,7 +22,7 @@ import org.slf4j.LoggerFactory;
 import scala.Option;
 
 /** Answers Spark's requests for shuffle blocks, local and remote, from the store that it owns. */
-final class Resolver extends IndexShuffleBlockResolver {
+final class Resolver extends ResolverBase {
   private static final Logger LOG = LoggerFactory.getLogger(Resolver.class);
 
   private final Settings settings;
@@ -34,9 +35,24 @@ final class Resolver extends IndexShuffleBlockResolver {
 
   private boolean stopped;
 
-  Resolver(SparkConf conf) {
-    super(conf, null, Map.of());
+  private Resolver(SparkConf conf) {
+    super(conf);
     settings = new Settings(conf);
+  }
+
+  private Resolver(SparkConf conf, Map<?, ?> tasksByShuffle) {
+    super(conf, tasksByShuffle);
+    settings = new Settings(conf);
+  }
+
+  /** Calls whichever constructor this Spark has. */
+  static Resolver create(SparkConf conf) {
+    try {
+      IndexShuffleBlockResolver.class.getConstructor(SparkConf.class, BlockManager.class);
+    } catch (NoSuchMethodException e) {
+      return new Resolver(conf, Map.of());
+    }
+    return new Resolver(conf);
   }
 
   Store store() throws IOException {

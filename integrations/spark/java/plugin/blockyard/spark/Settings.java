@@ -3,7 +3,10 @@ package blockyard.spark;
 import java.util.List;
 import java.util.Locale;
 import java.util.function.Function;
+import java.util.regex.Matcher;
+import java.util.regex.Pattern;
 import org.apache.spark.SparkConf;
+import org.apache.spark.SparkContext$;
 import org.apache.spark.network.util.JavaUtils;
 import scala.Tuple2;
 
@@ -13,6 +16,8 @@ final class Settings {
   private static final List<String> NAMES = List.of("shards", "memory", "io", "directIo");
   private static final int MAX_SHARDS = 256;
   private static final int CORES_PER_SHARD = 4;
+  private static final Pattern EXECUTOR_CORES =
+      Pattern.compile("^\\S+ExecutorBackend .*--cores (\\d+)");
 
   final int shards;
   final long memory;
@@ -26,7 +31,7 @@ final class Settings {
             PREFIX + setting._1() + " is not a setting; those of blockyard are " + NAMES);
       }
     }
-    int cores = Integer.parseInt(conf.get("spark.executor.cores", "1").trim());
+    int cores = cores(conf, System.getProperty("sun.java.command", ""));
     int usualShards = Math.min(MAX_SHARDS, 1 + (cores - 1) / CORES_PER_SHARD);
     shards = read(conf, "shards", "" + usualShards, "from 1 to " + MAX_SHARDS, text -> {
       int count = Integer.parseInt(text);
@@ -41,6 +46,20 @@ final class Settings {
         text -> List.of("auto", "uring", "blocking").contains(text) ? text : null);
     directIo = read(conf, "directIo", "false", "true or false",
         text -> List.of("true", "false").contains(text) ? Boolean.valueOf(text) : null);
+  }
+
+  /**
+   * How many cores this JVM runs tasks on. Only an executor's command line says so for certain: a
+   * standalone worker or a resource profile need not follow {@code spark.executor.cores}.
+   */
+  static int cores(SparkConf conf, String command) {
+    String master = conf.get("spark.master", "");
+    if (master.startsWith("local[")) {
+      return SparkContext$.MODULE$.numDriverCores(master, conf);
+    }
+    Matcher given = EXECUTOR_CORES.matcher(command);
+    return Integer.parseInt(
+        given.find() ? given.group(1) : conf.get("spark.executor.cores", "1").trim());
   }
 
   /** {@code parse} refuses a value by returning null or by throwing. */

@@ -6,7 +6,7 @@ import org.apache.spark.network.util.AbstractFileRegion;
 
 /**
  * A slice on its way to another executor. Netty queues the replies to all requests at once, but
- * drains one at a time, so a connection holds one buffer however much it has been asked for.
+ * drains one at a time, so a connection pins one window however much it has been asked for.
  */
 final class SliceRegion extends AbstractFileRegion {
   private final Cursor cursor;
@@ -40,13 +40,13 @@ final class SliceRegion extends AbstractFileRegion {
     if (position != transferred) {
       throw new IOException("blockyard: asked for byte " + position + " after " + transferred);
     }
-    int count = target.write(cursor.window());
+    int count = cursor.writeTo(target);
     transferred += count;
     return count;
   }
 
   @Override
-  protected synchronized void deallocate() {
+  protected void deallocate() {
     cursor.close();
   }
 }

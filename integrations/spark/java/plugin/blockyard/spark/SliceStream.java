@@ -2,66 +2,51 @@ package blockyard.spark;
 
 import java.io.IOException;
 import java.io.InputStream;
-import java.nio.ByteBuffer;
 import java.util.Objects;
 import java.util.function.Function;
-import org.apache.spark.shuffle.FetchFailedException;
 import org.apache.spark.unsafe.Platform;
 
 /**
- * A slice on its way to a local task. Spark turns an {@code IOException} here into a fetch failure
- * only if the stream is compressed or encrypted; otherwise it would retry the task on the same bad
- * block until the job failed. So this throws the fetch failure itself.
+ * A slice as a stream. For a local task, Spark turns an {@code IOException} here into a fetch
+ * failure only if the stream is compressed or encrypted; otherwise it would retry the task on the
+ * same bad block until the job failed. So the stream's maker chooses what a failed read throws.
  */
 final class SliceStream extends InputStream {
   private final Cursor cursor;
-  private final Function<IOException, FetchFailedException> fetchFailure;
-  private boolean closed;
+  private final Function<IOException, Exception> failure;
 
-  SliceStream(Cursor cursor, Function<IOException, FetchFailedException> fetchFailure) {
+  SliceStream(Cursor cursor, Function<IOException, Exception> failure) {
     this.cursor = cursor;
-    this.fetchFailure = fetchFailure;
+    this.failure = failure;
   }
 
   @Override
-  public synchronized int read() throws IOException {
-    ByteBuffer window = window();
-    return window.hasRemaining() ? window.get() & 0xff : -1;
+  public int read() throws IOException {
+    byte[] one = new byte[1];
+    return read(one, 0, 1) < 0 ? -1 : one[0] & 0xff;
   }
 
   @Override
-  public synchronized int read(byte[] bytes, int offset, int length) throws IOException {
+  public int read(byte[] bytes, int offset, int length) throws IOException {
     Objects.checkFromIndexSize(offset, length, bytes.length);
-    if (length == 0) {
-      return 0;
-    }
-    ByteBuffer window = window();
-    int count = Math.min(length, window.remaining());
-    window.get(bytes, offset, count);
-    return count == 0 ? -1 : count;
-  }
-
-  @Override
-  public synchronized int available() {
-    return closed ? 0 : (int) Math.min(cursor.remaining(), Integer.MAX_VALUE);
-  }
-
-  @Override
-  public synchronized void close() {
-    closed = true;
-    cursor.close();
-  }
-
-  private ByteBuffer window() throws IOException {
-    if (closed) {
-      throw new IOException("blockyard: the stream is closed");
-    }
     try {
-      return cursor.window();
+      return length == 0 ? 0 : cursor.read(bytes, offset, length);
     } catch (IOException e) {
-      // To Java it is a checked exception, which a stream cannot declare.
-      Platform.throwException(fetchFailure.apply(e));
+      if (!cursor.isClosed()) {
+        // To Java a fetch failure is a checked exception, which a stream cannot declare.
+        Platform.throwException(failure.apply(e));
+      }
       throw e;
     }
+  }
+
+  @Override
+  public int available() {
+    return (int) Math.min(cursor.remaining(), Integer.MAX_VALUE);
+  }
+
+  @Override
+  public void close() {
+    cursor.close();
   }
 }
