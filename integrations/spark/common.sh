@@ -38,7 +38,7 @@ install_spark() {
 compile() {
     # Not all of Spark's jars: the manifests of some list others that it lacks, which is a lint.
     local jars=("$1"/jars/{spark-,scala-library,scala-reflect,netty-,slf4j-api,metrics-core}*
-        "$1"/jars/{commons-codec,hadoop-client-api,jackson-annotations,kryo-,jsr305}*)
+        "$1"/jars/{commons-codec,commons-io,hadoop-client-api,jackson-annotations,kryo-,jsr305}*)
     mkdir -p "$2"
     javac -J-XX:TieredStopAtLevel=1 --release 11 -encoding UTF-8 -proc:none -Xlint:all -Werror \
         -classpath "$2:$(IFS=: && echo "${jars[*]}")${plugin:+:$plugin}" -d "$2" "${@:3}"

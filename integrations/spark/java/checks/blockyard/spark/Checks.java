@@ -2,6 +2,7 @@ package blockyard.spark;
 
 import java.util.LinkedHashMap;
 import java.util.List;
+import java.util.Locale;
 import java.util.Map;
 import java.util.Objects;
 import java.util.Set;
@@ -24,9 +25,13 @@ public final class Checks {
     groups.put("settings", SettingsChecks::run);
     groups.put("store", () -> StoreChecks.run(full));
     groups.put("tasks", TaskChecks::run);
+    groups.put("writer", WriterChecks::run);
     groups.put("cluster", cluster::plain);
     groups.put("encrypted", cluster::encrypted);
     Set<String> usual = Set.copyOf(groups.keySet());
+    for (Scenario.Shape shape : Scenario.Shape.values()) {
+      groups.put(shape.name().toLowerCase(Locale.ROOT), () -> cluster.everyScenario(shape));
+    }
     groups.put("uncompressed", cluster::uncompressed);
     groups.put("allocation", AllocationChecks::run);
 

@@ -15,6 +15,7 @@ import java.util.List;
 import java.util.Map;
 import java.util.Set;
 import java.util.TreeMap;
+import java.util.function.Consumer;
 import java.util.stream.Collectors;
 import org.apache.spark.SparkConf;
 import org.apache.spark.package$;
@@ -23,55 +24,63 @@ import org.apache.spark.package$;
 final class ClusterChecks {
   private final Map<Scenario, Map<String, String>> stockResults = new HashMap<>();
   private final boolean full;
-  private final List<Scenario> scenarios;
 
   /** One for each writer. */
   private final List<Scenario> some;
 
   ClusterChecks(boolean full) {
     this.full = full;
-    scenarios = full ? Scenario.all(Shape.values()) : Scenario.all(Shape.SPARSE);
-    some = scenarios.stream()
-        .filter(it -> it.adaptive && it.shape == (full ? Shape.DENSE : Shape.SPARSE))
+    some = Scenario.all(full ? Shape.DENSE : Shape.SPARSE).stream().filter(it -> it.adaptive)
         .collect(Collectors.toList());
   }
 
   void plain() throws Exception {
-    compare(full ? scenarios : some, "", true,
-        "spark.blockyard.memory=1m", "spark.blockyard.shards=2");
+    withCluster(some, cluster -> {
+      compare(cluster, some, "", true);
+      ClusterFaults.damage(cluster);
+      ClusterFaults.kill(cluster);
+    }, "spark.blockyard.shards=2");
+  }
+
+  void everyScenario(Shape shape) throws Exception {
+    List<Scenario> all = Scenario.all(shape);
+    withCluster(all, cluster -> compare(cluster, all, "", true));
   }
 
   /** Spark 3.5 has no TLS between executors, and so gets Spark's own cipher there. */
   void encrypted() throws Exception {
-    List<String> settings = new ArrayList<>(List.of("spark.blockyard.memory=1m",
-        "spark.io.encryption.enabled=true", "spark.authenticate=true",
-        "spark.authenticate.secret=test", "spark.io.compression.codec=zstd",
+    List<String> settings = new ArrayList<>(List.of("spark.io.encryption.enabled=true",
+        "spark.authenticate=true", "spark.authenticate.secret=test",
         "spark.network.maxRemoteBlockSizeFetchToMem=100k"));
     boolean hasTls = !package$.MODULE$.SPARK_VERSION().startsWith("3.");
     settings.addAll(hasTls ? Tls.settings() : List.of("spark.network.crypto.enabled=true"));
-    compare(some, ", encrypted and fetched to disk" + (hasTls ? " over TLS" : ""), false,
-        settings.toArray(new String[0]));
+    withCluster(some, cluster -> {
+      if (hasTls) {
+        check("executors serve blocks over TLS", () -> Tls.expectOn(cluster));
+      }
+      compare(cluster, some, ", encrypted and fetched to disk", false);
+      ClusterFaults.damage(cluster);
+    }, settings.toArray(new String[0]));
   }
 
   void uncompressed() throws Exception {
-    compare(some, ", uncompressed from disk by the old protocol", false,
-        "spark.shuffle.compress=false", "spark.blockyard.memory=0",
+    withCluster(some, cluster -> {
+      compare(cluster, some, ", uncompressed from disk by the old protocol", false);
+      ClusterFaults.damage(cluster);
+      ClusterFaults.kill(cluster);
+    }, "spark.shuffle.compress=false", "spark.blockyard.memory=0",
         "spark.blockyard.io=blocking", "spark.blockyard.directIo=true",
         "spark.shuffle.useOldFetchProtocol=true", "spark.shuffle.checksum.enabled=false");
   }
 
-  /** Starts a cluster, compares its results, and then makes it fail. */
-  private void compare(List<Scenario> chosen, String note, boolean batches, String... settings)
+  /** Gets stock Spark's results for these scenarios, and then runs checks on the plugin. */
+  private void withCluster(List<Scenario> chosen, Consumer<Cluster> checks, String... settings)
       throws Exception {
     if (!stockResults.keySet().containsAll(chosen)) {
       check("stock Spark gives its results, and writes shuffle files", () -> runStock(chosen));
     }
     try (Cluster cluster = start(settings)) {
-      if (cluster.spark.getConf().contains("spark.ssl.rpc.enabled")) {
-        check("executors serve blocks over TLS", () -> Tls.expectOn(cluster));
-      }
-      compare(cluster, chosen, note, batches);
-      ClusterFaults.run(cluster, full || batches);
+      checks.accept(cluster);
     }
     check("executors that exit delete their stores",
         () -> Cluster.await("the folders are gone", () -> Fixtures.storeMarkers().isEmpty()));
@@ -79,7 +88,7 @@ final class ClusterChecks {
 
   private static Cluster start(String... settings) throws Exception {
     // The unsafe writer takes another path when it has spills to merge.
-    return new Cluster(Fixtures.plugin(settings)
+    return new Cluster(Fixtures.plugin(settings).setIfMissing("spark.blockyard.memory", "1m")
         .set("spark.shuffle.spill.numElementsForceSpillThreshold", "4000"));
   }
 
@@ -115,6 +124,8 @@ final class ClusterChecks {
           Map<String, Long> change = new TreeMap<>(cluster.stats());
           change.replaceAll((name, figure) -> figure - before.get(name));
           expectAccounted(tally, change, scenario.writer.partitions);
+          expectEqual(!cluster.spark.getConf().contains("spark.io.encryption.enabled"),
+              change.get("bufferedOutputs") > 0);
           expectEqual(batches && scenario.adaptive, change.get("batchFetches") > 0);
         } else {
           // Adaptive execution returns without waiting for the other side of an empty join.

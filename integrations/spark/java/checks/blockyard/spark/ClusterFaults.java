@@ -22,11 +22,12 @@ final class ClusterFaults {
 
   private ClusterFaults() {}
 
-  static void run(Cluster cluster, boolean kills) {
-    check("a remote read of damage is recomputed", () -> damage(cluster));
-    if (kills) {
-      check("a job survives a killed executor, whose store is swept", () -> kill(cluster));
-    }
+  static void damage(Cluster cluster) {
+    check("a remote read of damage is recomputed", () -> readDamage(cluster));
+  }
+
+  static void kill(Cluster cluster) {
+    check("a job survives a killed executor, whose store is swept", () -> killOne(cluster));
   }
 
   /** A file by which processes signal to each other. */
@@ -34,7 +35,7 @@ final class ClusterFaults {
     return new File(Fixtures.LOCAL_DIRS[0], name + "-" + System.nanoTime());
   }
 
-  private static void damage(Cluster cluster) throws Exception {
+  private static void readDamage(Cluster cluster) throws Exception {
     JavaPairRDD<Integer, byte[]> shuffle = shuffleOf(cluster, 1, RECORDS);
     expectWhole(cluster, shuffle, RECORDS);
     Fixtures.damageTheLargeOutput();
@@ -67,7 +68,7 @@ final class ClusterFaults {
     expectEmptyStores(cluster);
   }
 
-  private static void kill(Cluster cluster) throws Exception {
+  private static void killOne(Cluster cluster) throws Exception {
     Map<String, Long> processes = cluster.onEachExecutor(() -> ProcessHandle.current().pid());
     long victim = processes.values().iterator().next();
     List<File> markers = Fixtures.storeMarkers();

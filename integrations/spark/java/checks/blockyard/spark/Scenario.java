@@ -55,13 +55,11 @@ final class Scenario {
     this.adaptive = adaptive;
   }
 
-  static List<Scenario> all(Shape... shapes) {
+  static List<Scenario> all(Shape shape) {
     List<Scenario> all = new ArrayList<>();
-    for (Shape shape : shapes) {
-      for (Writer writer : Writer.values()) {
-        all.add(new Scenario(writer, shape, false));
-        all.add(new Scenario(writer, shape, true));
-      }
+    for (Writer writer : Writer.values()) {
+      all.add(new Scenario(writer, shape, false));
+      all.add(new Scenario(writer, shape, true));
     }
     return all;
   }

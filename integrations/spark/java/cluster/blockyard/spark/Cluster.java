@@ -75,9 +75,7 @@ final class Cluster implements AutoCloseable {
     spark.sc().listenerBus().waitUntilEmpty();
     spark.sc().addSparkListener(tally);
     try {
-      long start = System.nanoTime();
       jobs.call();
-      tally.nanos = System.nanoTime() - start;
       spark.sc().listenerBus().waitUntilEmpty();
       return tally;
     } finally {

@@ -10,13 +10,12 @@ import org.apache.spark.scheduler.SparkListenerTaskEnd;
 /** Spark's own account of some jobs. The sums are over the tasks that succeeded. */
 final class Tally extends SparkListener {
   final List<SparkListenerTaskEnd> failures = new ArrayList<>();
-  long nanos;
   long mapTasks;
+  long recordsWritten;
+  long bytesSpilled;
   long bytesWritten;
-  long writeNanos;
   long localBytesRead;
   long remoteBytesRead;
-  long fetchWaitMillis;
 
   @Override
   public void onTaskEnd(SparkListenerTaskEnd task) {
@@ -26,10 +25,10 @@ final class Tally extends SparkListener {
     }
     TaskMetrics metrics = task.taskMetrics();
     mapTasks += task.taskType().equals("ShuffleMapTask") ? 1 : 0;
+    recordsWritten += metrics.shuffleWriteMetrics().recordsWritten();
+    bytesSpilled += metrics.diskBytesSpilled();
     bytesWritten += metrics.shuffleWriteMetrics().bytesWritten();
-    writeNanos += metrics.shuffleWriteMetrics().writeTime();
     localBytesRead += metrics.shuffleReadMetrics().localBytesRead();
     remoteBytesRead += metrics.shuffleReadMetrics().remoteBytesRead();
-    fetchWaitMillis += metrics.shuffleReadMetrics().fetchWaitTime();
   }
 }

@@ -13,7 +13,7 @@ import org.apache.spark.shuffle.api.SingleSpillShuffleMapOutputWriter;
 import org.apache.spark.shuffle.sort.io.LocalDiskShuffleDriverComponents;
 import org.apache.spark.util.TaskCompletionListener;
 
-/** Where Spark's three shuffle writers send their output. The shuffle manager installs it. */
+/** Where Spark's own shuffle writers send their output. The shuffle manager installs it. */
 public final class BlockyardShuffleDataIO implements ShuffleDataIO {
   private final Resolver resolver = BlockyardShuffleManager.current();
 

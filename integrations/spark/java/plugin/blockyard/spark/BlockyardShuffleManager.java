@@ -1,16 +1,22 @@
 package blockyard.spark;
 
 import java.io.IOException;
+import java.io.UncheckedIOException;
 import java.util.Map;
+import java.util.Set;
 import java.util.concurrent.ConcurrentHashMap;
+import org.apache.spark.ShuffleDependency;
 import org.apache.spark.SparkConf;
 import org.apache.spark.SparkEnv;
 import org.apache.spark.TaskContext;
+import org.apache.spark.shuffle.BaseShuffleHandle;
 import org.apache.spark.shuffle.IndexShuffleBlockResolver;
 import org.apache.spark.shuffle.ShuffleHandle;
 import org.apache.spark.shuffle.ShuffleManager;
 import org.apache.spark.shuffle.ShuffleWriteMetricsReporter;
 import org.apache.spark.shuffle.ShuffleWriter;
+import org.apache.spark.shuffle.sort.BypassMergeSortShuffleHandle;
+import org.apache.spark.shuffle.sort.SerializedShuffleHandle;
 import org.apache.spark.shuffle.sort.SortShuffleManager;
 import org.apache.spark.util.TaskCompletionListener;
 
@@ -20,14 +26,16 @@ import org.apache.spark.util.TaskCompletionListener;
  */
 public class BlockyardShuffleManager extends SortShuffleManager {
   private final Resolver resolver;
+  private final Encoding encoding;
 
-  /** A token for each shuffle written here, which lasts until the shuffle is removed. */
-  private final Map<Integer, Object> shuffles = new ConcurrentHashMap<>();
+  /** The map ids of each shuffle written here, until the shuffle is removed. */
+  private final Map<Integer, Set<Long>> shuffles = new ConcurrentHashMap<>();
 
   /** Throws {@link IllegalArgumentException}, naming it, for a setting that cannot work. */
   public BlockyardShuffleManager(SparkConf conf) {
     super(Compatibility.enforce(conf));
     resolver = Resolver.create(conf);
+    encoding = new Encoding(conf);
   }
 
   /** The figures of this executor's store, by the names that they have among Spark's metrics. */
@@ -54,19 +62,40 @@ public class BlockyardShuffleManager extends SortShuffleManager {
   public <K, V> ShuffleWriter<K, V> getWriter(
       ShuffleHandle handle, long mapId, TaskContext task, ShuffleWriteMetricsReporter metrics) {
     int shuffleId = handle.shuffleId();
-    Object token = shuffles.computeIfAbsent(shuffleId, id -> new Object());
+    Set<Long> maps = shuffles.computeIfAbsent(shuffleId, id -> ConcurrentHashMap.newKeySet());
+    maps.add(mapId);
     // A straggler can commit after its shuffle's removal, which Spark will not ask for again.
     task.addTaskCompletionListener((TaskCompletionListener) ended -> {
-      if (shuffles.get(shuffleId) != token) {
+      if (shuffles.get(shuffleId) != maps) {
         resolver.removeDataByMap(shuffleId, mapId);
       }
     });
-    return super.getWriter(handle, mapId, task, metrics);
+    @SuppressWarnings("unchecked")
+    ShuffleDependency<K, V, ?> shuffle = ((BaseShuffleHandle<K, V, ?>) handle).dependency();
+    if (!canBuffer(handle, shuffle)) {
+      return super.getWriter(handle, mapId, task, metrics);
+    }
+    try {
+      return new BufferingWriter<>(resolver.store(), encoding, shuffle, mapId, task, metrics);
+    } catch (IOException e) {
+      throw new UncheckedIOException(e.getMessage(), e);
+    }
+  }
+
+  /** Spark's sort writer stays, since it combines records, or has no stream for each partition. */
+  private boolean canBuffer(ShuffleHandle handle, ShuffleDependency<?, ?, ?> shuffle) {
+    return (handle instanceof BypassMergeSortShuffleHandle
+            || handle instanceof SerializedShuffleHandle)
+        && shuffle.partitioner().numPartitions() <= PartitionBuffers.MAX_PARTITIONS
+        && encoding.allowsFrames();
   }
 
   @Override
   public boolean unregisterShuffle(int shuffleId) {
-    shuffles.remove(shuffleId);
+    Set<Long> maps = shuffles.remove(shuffleId);
+    if (maps != null) {
+      maps.forEach(mapId -> resolver.removeDataByMap(shuffleId, mapId));
+    }
     return super.unregisterShuffle(shuffleId);
   }
 }

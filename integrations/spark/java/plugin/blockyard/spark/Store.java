@@ -22,6 +22,7 @@ final class Store implements Closeable {
   /** This executor, as a fetch failure names it. */
   final BlockManagerId address;
 
+  final LongAdder bufferedOutputs = new LongAdder();
   final LongAdder singleFetches = new LongAdder();
   final LongAdder batchFetches = new LongAdder();
   final LongAdder bytesRead = new LongAdder();
@@ -80,6 +81,7 @@ final class Store implements Closeable {
       String[] parts = line.split("=");
       stats.put(parts[0], Long.valueOf(parts[1]));
     }
+    stats.put("bufferedOutputs", bufferedOutputs.sum());
     stats.put("singleFetches", singleFetches.sum());
     stats.put("batchFetches", batchFetches.sum());
     stats.put("bytesRead", bytesRead.sum());
