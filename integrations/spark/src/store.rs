@@ -55,13 +55,20 @@ impl Store {
     /// Closes the writer, and returns the handle of its output.
     pub fn commit(&self, writer: Handle) -> Result<Handle> {
         let writer = self.writers.remove(writer)?.lock().ok().and_then(|mut writer| writer.take());
-        Ok(self.outputs.insert(wait(writer.ok_or(WRITER_CLOSED)?.commit())?))
+        Ok(self.serve(wait(writer.ok_or(WRITER_CLOSED)?.commit())?))
     }
 
     /// Takes a file of partitions as an output, and returns its handle.
     pub fn adopt(&self, shuffle: u32, map: u64, file: &str, lengths: &[u64]) -> Result<Handle> {
         let output = wait(self.engine.commit_map_output_file(shuffle, map, file, lengths))?;
-        Ok(self.outputs.insert(output))
+        Ok(self.serve(output))
+    }
+
+    fn serve(&self, output: MapOutput) -> Handle {
+        // Only a shard can read a block whose record is still in its buffers, and a large block's
+        // record is too short to fill one. What fails to be written stays readable there.
+        let _ = wait(self.engine.flush());
+        self.outputs.insert(output)
     }
 
     /// Frees what a writer has stored, unless it is closed already.

@@ -53,6 +53,7 @@ final class StoreChecks {
     check("a small spill is copied, and a large one moved in", StoreChecks::spills);
     check("a slice reads nothing until consumed, and pins until released", StoreChecks::laziness);
     check("pinned bytes outlive their output and their store", StoreChecks::pins);
+    check("a reader's own thread reads the disk", StoreChecks::ownThread);
     check("the first attempt wins, and its slices never read another", StoreChecks::attempts);
     check("a lost file is a fetch failure, and the output can be replaced", StoreChecks::loss);
     check("panics, misuse and engine errors are exceptions", StoreChecks::misuse);
@@ -211,6 +212,24 @@ final class StoreChecks {
       }
       expectEqual(Arrays.copyOfRange(noise(0, size), 1, size), in.readAllBytes());
     }
+  }
+
+  private static void ownThread() throws IOException {
+    try (Store store = open("spark.blockyard.memory=0")) {
+      for (int size : new int[] {5 * MIB, MIB}) {
+        commit(fill(store, size, size));
+        Slice slice = store.find(SHUFFLE, size).partitions(0, 1);
+        // The shard opens the files, at the first read.
+        streamed(slice);
+        long before = bytesReadByThisThread();
+        expectEqual(noise(0, size), streamed(slice));
+        expect(bytesReadByThisThread() - before >= size, "a shard read it");
+      }
+    }
+  }
+
+  private static long bytesReadByThisThread() throws IOException {
+    return Long.parseLong(Files.readString(Path.of("/proc/thread-self/io")).split("\\s")[1]);
   }
 
   private static void attempts() throws IOException {

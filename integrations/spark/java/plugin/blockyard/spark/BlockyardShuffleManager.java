@@ -26,7 +26,9 @@ import org.apache.spark.util.TaskCompletionListener;
  */
 public class BlockyardShuffleManager extends SortShuffleManager {
   private final Resolver resolver;
-  private final Encoding encoding;
+
+  /** Made in the first map task, since a codec may come from a jar that the job adds. */
+  private volatile Encoding encoding;
 
   /** The map ids of each shuffle written here, until the shuffle is removed. */
   private final Map<Integer, Set<Long>> shuffles = new ConcurrentHashMap<>();
@@ -35,7 +37,6 @@ public class BlockyardShuffleManager extends SortShuffleManager {
   public BlockyardShuffleManager(SparkConf conf) {
     super(Compatibility.enforce(conf));
     resolver = Resolver.create(conf);
-    encoding = new Encoding(conf);
   }
 
   /** The figures of this executor's store, by the names that they have among Spark's metrics. */
@@ -72,6 +73,9 @@ public class BlockyardShuffleManager extends SortShuffleManager {
     });
     @SuppressWarnings("unchecked")
     ShuffleDependency<K, V, ?> shuffle = ((BaseShuffleHandle<K, V, ?>) handle).dependency();
+    if (encoding == null) {
+      encoding = new Encoding(SparkEnv.get().conf());
+    }
     if (!canBuffer(handle, shuffle)) {
       return super.getWriter(handle, mapId, task, metrics);
     }

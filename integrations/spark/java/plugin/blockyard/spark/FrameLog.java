@@ -30,8 +30,18 @@ import org.apache.spark.unsafe.memory.MemoryBlock;
 final class FrameLog extends OutputStream {
   private static final int COPY_BYTES = 64 << 10;
 
+  /**
+   * Spark's own pages have up to 64 MiB, which takes a short task long to clear. This leaves room
+   * for an array's header, so that a page fills the garbage collector's regions.
+   */
+  private static final long MAX_PAGE_BYTES = (4 << 20) - 64;
+
+  /** An eighth of what Spark allows a task. */
+  private static final int MAX_PAGES = 1024;
+
   private final TaskContext task;
   private final TaskMemoryManager memory;
+  private final long pageBytes;
   private final Pages pages;
   private long size;
 
@@ -45,6 +55,7 @@ final class FrameLog extends OutputStream {
   FrameLog(TaskContext task) {
     this.task = task;
     memory = task.taskMemoryManager();
+    pageBytes = Math.min(MAX_PAGE_BYTES, memory.pageSizeBytes());
     pages = new Pages();
   }
 
@@ -134,15 +145,17 @@ final class FrameLog extends OutputStream {
 
   /** The log's memory, as Spark accounts for it. */
   private final class Pages extends MemoryConsumer {
-    private final long pageBytes = memory.pageSizeBytes();
     private final List<MemoryBlock> blocks = new ArrayList<>();
 
     Pages() {
-      super(memory, memory.pageSizeBytes(), memory.getTungstenMemoryMode());
+      super(memory, pageBytes, memory.getTungstenMemoryMode());
     }
 
     /** Returns whether the log may stay in memory, and grow to this size there. */
     boolean reserve(long bytes) {
+      if (bytes > MAX_PAGES * pageBytes) {
+        return false;
+      }
       try {
         // Asking for a page can spill the log.
         while (appender == null && blocks.size() * pageBytes < bytes) {
