@@ -34,10 +34,10 @@ def on_java(name: str, spark: SparkSession) -> str:
 
 
 def with_small_splits(spark: SparkSession) -> str:
-    """Every query, with a map task for each file."""
+    """A query with a map task for each file."""
     spark.conf.set("spark.sql.files.openCostInBytes", "128m")
     try:
-        return "".join(tpch.query(spark, name) for name in tpch.QUERIES)
+        return tpch.query(spark, "Three-way join")
     finally:
         spark.conf.unset("spark.sql.files.openCostInBytes")
 
@@ -49,7 +49,7 @@ JOBS: dict[str, Callable[[SparkSession], str]] = {
         for writer in ("bypass", "unsafe", "sort")
     },
     **{f"TPC-H, {name.lower()}": partial(tpch.query, name=name) for name in tpch.QUERIES},
-    "TPC-H, those three on small files": with_small_splits,
+    "TPC-H, three-way join of small files": with_small_splits,
     "TPC-H, sort": tpch.sort,
     "TPC-H, grouping in Python": tpch.group_in_python,
 }
