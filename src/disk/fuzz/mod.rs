@@ -169,9 +169,9 @@ fn manifest(input: &[u8]) {
     enveloped.put_slice(input);
     for bytes in [input, &enveloped] {
         if let Ok(manifest) = Manifest::decode(bytes) {
-            // Any byte but 0 says that a cache is running.
+            // Any byte but 0 says that a cache is running, and version 1 may lack its last fields.
             let encoded = manifest.encode();
-            assert!(bytes[16..].starts_with(&encoded[16..encoded.len() - 5]));
+            assert!(bytes[16..].starts_with(&encoded[16..encoded.len() - 8]));
             assert_eq!(Manifest::decode(&encoded), Ok(manifest));
         }
     }

@@ -185,6 +185,8 @@ final class StoreChecks {
       slice.release();
       expectEqual(noise(0, 2)[1] & 0xff, in.read());
 
+      // Only this stream holds the output, since the first has been released.
+      expectEqual(noise(0, 1)[0] & 0xff, slice.createInputStream().read());
       store.remove(SHUFFLE, 0);
       expect(store.stats().get("memoryUsed") >= MIB, "the stream reads a copy");
       slice.release();

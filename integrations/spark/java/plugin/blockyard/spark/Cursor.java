@@ -20,6 +20,7 @@ final class Cursor implements Closeable {
   private ByteBuffer window;
 
   private long pin;
+  private boolean released;
   private boolean closed;
 
   Cursor(Output output, long start, long end) {
@@ -51,8 +52,13 @@ final class Cursor implements Closeable {
     return fill() ? advance(target.write(window)) : 0;
   }
 
-  /** Lets go of the window. A later read fetches it again. */
-  synchronized void unpin() {
+  /** Lets go of the window. Later reads work, and pin nothing past their return. */
+  synchronized void release() {
+    released = true;
+    unpin();
+  }
+
+  private void unpin() {
     if (window != null) {
       window = null;
       Native.unpin(pin);
@@ -88,7 +94,7 @@ final class Cursor implements Closeable {
 
   private int advance(int count) {
     position += count;
-    if (!window.hasRemaining()) {
+    if (released || !window.hasRemaining()) {
       unpin();
     }
     return count;

@@ -76,7 +76,7 @@ final class Slice extends ManagedBuffer {
   public ManagedBuffer release() {
     Cursor cursor = streamed;
     if (cursor != null) {
-      cursor.unpin();
+      cursor.release();
     }
     return this;
   }
