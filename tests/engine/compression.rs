@@ -27,7 +27,8 @@ fn live_bytes(engine: &Engine) -> usize {
 fn every_range_reads_back_after_compaction_a_restart_without_the_setting_and_a_backup() {
     // Raw and compressed chunks take turns.
     let mixed = Bytes::from([text(3 * CHUNK + 9), payload(1, 2 * CHUNK), text(9 * MIB)].concat());
-    let sizes = [0, 1, 100, CHUNK - 1, CHUNK, CHUNK + 1, 5 * CHUNK, MIB + 7, 4 * MIB, 9 * MIB];
+    let sizes =
+        [0, 1, 100, CHUNK - 1, CHUNK, CHUNK + 1, 3 * CHUNK, 5 * CHUNK, MIB + 7, 4 * MIB, 9 * MIB];
     for (compression, io) in [Lz4, Zstd].into_iter().zip(BACK_ENDS) {
         let sandbox = Sandbox::new();
         let check = |engine: &Engine| {
