@@ -1,11 +1,18 @@
 //! How records lie in a connection's bytes. A block keeps that same layout.
 
+use std::mem;
+
 use bytes::Bytes;
+use wide::u8x16;
 
 use super::MAX_PUSH_BYTES;
 use crate::{Error, Result};
 
 pub(super) const PREFIX_BYTES: usize = 4;
+
+/// Newlines are found in this many bytes at once. For short lines that takes half the time of a search
+/// for each, which cannot start until the one before has ended.
+const WINDOW_BYTES: usize = u64::BITS as usize;
 
 /// How a sequence of bytes divides into records.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -28,8 +35,14 @@ pub struct Records {
 /// An iterator over [`Records`].
 #[derive(Clone, Debug)]
 pub struct RecordIter<'a> {
-    rest: &'a [u8],
+    bytes: &'a [u8],
     framing: Framing,
+    /// Where the next record starts.
+    start: usize,
+    /// The end of the last window that was searched.
+    searched: usize,
+    /// A bit for each newline in that window, from `start` on.
+    newlines: u64,
 }
 
 /// Whole records, back to back.
@@ -75,25 +88,39 @@ impl<'a> Iterator for RecordIter<'a> {
 
     #[inline]
     fn next(&mut self) -> Option<&'a [u8]> {
-        let record;
-        (record, self.rest) = match self.framing {
-            Framing::Lines => match memchr::memchr(b'\n', self.rest) {
-                Some(end) => (without_cr(&self.rest[..end]), &self.rest[end + 1..]),
-                None if self.rest.is_empty() => return None,
-                None => (without_cr(self.rest), &[][..]),
-            },
+        match self.framing {
+            Framing::Lines => self.next_line().map(without_cr),
             Framing::LengthPrefixed => {
-                let len = prefixed_len(self.rest)?;
-                self.rest[PREFIX_BYTES..].split_at_checked(len)?
+                let rest = &self.bytes[self.start..];
+                let len = prefixed_len(rest)?;
+                let record = rest[PREFIX_BYTES..].get(..len)?;
+                self.start += PREFIX_BYTES + len;
+                Some(record)
             }
-        };
-        Some(record)
+        }
+    }
+}
+
+impl<'a> RecordIter<'a> {
+    #[inline]
+    fn next_line(&mut self) -> Option<&'a [u8]> {
+        while self.newlines == 0 {
+            let Some(unsearched) = self.bytes.get(self.searched..) else {
+                let unended = &self.bytes[mem::replace(&mut self.start, self.bytes.len())..];
+                return (!unended.is_empty()).then_some(unended);
+            };
+            self.newlines = newline_bits(unsearched);
+            self.searched += WINDOW_BYTES;
+        }
+        let end = self.searched - WINDOW_BYTES + self.newlines.trailing_zeros() as usize;
+        self.newlines &= self.newlines - 1;
+        Some(&self.bytes[mem::replace(&mut self.start, end + 1)..end])
     }
 }
 
 impl Framing {
     pub(super) fn split(self, bytes: &[u8]) -> RecordIter<'_> {
-        RecordIter { rest: bytes, framing: self }
+        RecordIter { bytes, framing: self, start: 0, searched: 0, newlines: 0 }
     }
 
     /// The number of records in a caller's ready block, which must end where a record does.
@@ -104,11 +131,10 @@ impl Framing {
         }
         let mut records = self.split(bytes);
         let count = records.by_ref().count() as u64;
-        match records.rest.len() {
-            0 => Ok(count),
-            left => Err(Error::invalid_input(format!(
-                "the length-prefixed record at byte {} runs past the end of the block",
-                bytes.len() - left
+        match records.start {
+            end if end == bytes.len() => Ok(count),
+            start => Err(Error::invalid_input(format!(
+                "the length-prefixed record at byte {start} runs past the end of the block"
             ))),
         }
     }
@@ -122,7 +148,7 @@ impl Run<'_> {
             let mut records = self.framing.split(self.bytes);
             head.records = 0;
             while head.records < max_records && records.next().is_some() {
-                let end = self.bytes.len() - records.rest.len();
+                let end = records.start;
                 if end > max_bytes && head.records > 0 {
                     break;
                 }
@@ -167,6 +193,16 @@ pub(super) fn prefixed_len(bytes: &[u8]) -> Option<usize> {
 #[inline]
 pub(super) fn without_cr(line: &[u8]) -> &[u8] {
     line.strip_suffix(b"\r").unwrap_or(line)
+}
+
+/// A bit for each newline in the first window of `bytes`, from the lowest up.
+#[inline]
+fn newline_bits(bytes: &[u8]) -> u64 {
+    let Some(window) = bytes.first_chunk::<WINDOW_BYTES>() else {
+        return bytes.iter().rfold(0, |bits, &byte| bits << 1 | u64::from(byte == b'\n'));
+    };
+    let bits_of = |part| u8x16::from_array(part).simd_eq(u8x16::splat(b'\n')).to_bitmask();
+    window.as_chunks().0.iter().rfold(0, |bits, &part| bits << 16 | u64::from(bits_of(part)))
 }
 
 pub(super) fn count_lines(bytes: &[u8]) -> u64 {

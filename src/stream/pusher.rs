@@ -15,8 +15,9 @@ use super::tracker::{Reporter, label_of};
 use super::{BlockGenerator, BlockInfo, WaitReason};
 use crate::{Error, ErrorKind, Result, StorageLevel};
 
-/// Blocks that are being stored at once, on their several shards.
-const STORE_DEPTH: usize = 8;
+/// Blocks that are being stored at once, on their several shards. They share syncs, and input goes on
+/// while the device pauses, as it does to discard a deleted segment.
+const STORE_DEPTH: usize = 16;
 
 /// Stored blocks that wait for their reports to be durable. They share the writes.
 const REPORT_DEPTH: usize = 64;

@@ -58,6 +58,14 @@ proptest! {
     }
 
     #[test]
+    fn lines_that_span_the_windows_of_a_search(text in "(a{0,3}\r?\n|a{55,70}\r?\n?){0,12}") {
+        let lines = text.split_terminator('\n').map(|line| line.strip_suffix('\r').unwrap_or(line));
+        let mut records = Framing::Lines.split(text.as_bytes());
+        prop_assert_eq!(Vec::from_iter(&mut records), Vec::from_iter(lines.map(str::as_bytes)));
+        prop_assert_eq!(records.next(), None);
+    }
+
+    #[test]
     fn length_prefixes(
         records in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..13), 0..8),
         tail in prop::sample::select(vec![&b""[..], b"\0\0", b"\0\0\0\x02a", b"\xff\xff\xff\xffa"]),
