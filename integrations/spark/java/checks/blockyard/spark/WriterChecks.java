@@ -14,6 +14,7 @@ import java.io.ByteArrayInputStream;
 import java.io.ByteArrayOutputStream;
 import java.io.IOException;
 import java.lang.ref.Reference;
+import java.lang.ref.WeakReference;
 import java.util.ArrayList;
 import java.util.Arrays;
 import java.util.List;
@@ -46,6 +47,8 @@ final class WriterChecks {
       everyWrite(cluster, "Java's serializer, on the heap");
       check("memory that another part of the task wants is given up", () -> yields(cluster));
       check("a task that fails after a spill leaves no file", () -> fails(cluster));
+      check("large records are not kept alive once written", () -> forgets(cluster));
+      check("long rows are whole, and the planner learns their size", () -> longRows(cluster));
     }
     List<Object> reported = new ArrayList<>();
     try (Cluster cluster = new Cluster(conf(Fixtures.plugin(
@@ -159,6 +162,37 @@ final class WriterChecks {
     String reason = tally.failures.get(0).reason().toString();
     expect(reason.contains("with 1 file"), reason);
     expectEqual(List.of(), localFiles("temp_shuffle.*"));
+  }
+
+  /** Stock Spark would sort these, and its stream would keep 50 for each partition. */
+  private static void forgets(Cluster cluster) throws Exception {
+    long before = cluster.stats().get("bufferedOutputs");
+    var shuffle = cluster.spark.parallelize(List.of(0), 1).flatMapToPair(task -> {
+      List<Reference<byte[]>> written = new ArrayList<>();
+      return IntStream.range(0, 5).mapToObj(n -> {
+        if (n == 4) {
+          System.gc();
+          expect(written.get(0).get() == null, "the first record is alive");
+        }
+        byte[] value = noise(n, MIB);
+        written.add(new WeakReference<>(value));
+        return new Tuple2<>(n, value);
+      }).iterator();
+    }).partitionBy(new HashPartitioner(Fixtures.BYPASS_UP_TO + 1));
+    expectEqual(5L, shuffle.filter(it -> Arrays.equals(it._2(), noise(it._1(), MIB))).count());
+    expectEqual(before + 1, cluster.stats().get("bufferedOutputs"));
+  }
+
+  /** Spark sorts rows before it deals them out in turn, so these lie in its pages. */
+  private static void longRows(Cluster cluster) {
+    cluster.sql.conf().set("spark.sql.adaptive.enabled", false);
+    var rows =
+        cluster.sql.range(10, 60, 1, 2).selectExpr("repeat(string(id), 4000)").repartition(3);
+    expectEqual(
+        IntStream.range(10, 60).mapToObj(n -> ("" + n).repeat(4000)).collect(Collectors.toSet()),
+        rows.collectAsList().stream().map(row -> row.getString(0)).collect(Collectors.toSet()));
+    // A row has a word for its nulls, and one for where its text lies.
+    expectEqual(50 * 8016L, rows.queryExecution().executedPlan().longMetric("dataSize").value());
   }
 
   private static boolean hasRowChecksums() {

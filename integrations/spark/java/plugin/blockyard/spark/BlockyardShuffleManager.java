@@ -9,6 +9,7 @@ import org.apache.spark.ShuffleDependency;
 import org.apache.spark.SparkConf;
 import org.apache.spark.SparkEnv;
 import org.apache.spark.TaskContext;
+import org.apache.spark.serializer.JavaSerializer;
 import org.apache.spark.shuffle.BaseShuffleHandle;
 import org.apache.spark.shuffle.IndexShuffleBlockResolver;
 import org.apache.spark.shuffle.ShuffleHandle;
@@ -86,10 +87,12 @@ public class BlockyardShuffleManager extends SortShuffleManager {
     }
   }
 
-  /** Spark's sort writer stays, since it combines records, or has no stream for each partition. */
+  /** Spark's sort writer stays to combine records, and where many streams might fill the heap. */
   private boolean canBuffer(ShuffleHandle handle, ShuffleDependency<?, ?, ?> shuffle) {
     return (handle instanceof BypassMergeSortShuffleHandle
-            || handle instanceof SerializedShuffleHandle)
+            || handle instanceof SerializedShuffleHandle
+            || shuffle.serializer().getClass() == JavaSerializer.class)
+        && !shuffle.mapSideCombine()
         && shuffle.partitioner().numPartitions() <= PartitionBuffers.MAX_PARTITIONS
         && encoding.allowsFrames();
   }

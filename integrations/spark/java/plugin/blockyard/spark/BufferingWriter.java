@@ -8,6 +8,7 @@ import org.apache.spark.Partitioner;
 import org.apache.spark.ShuffleDependency;
 import org.apache.spark.TaskContext;
 import org.apache.spark.scheduler.MapStatus;
+import org.apache.spark.serializer.JavaSerializer;
 import org.apache.spark.serializer.SerializationStream;
 import org.apache.spark.serializer.SerializerInstance;
 import org.apache.spark.shuffle.ShuffleWriteMetricsReporter;
@@ -19,9 +20,8 @@ import scala.reflect.ClassTag;
 import scala.reflect.ClassTag$;
 
 /**
- * Takes the place of Spark's bypass-merge and unsafe writers. It serializes each record into a
- * buffer for its partition, so it needs neither the first's file for each partition nor the
- * second's sort. Spark's readers take its output as it is.
+ * Takes the place of Spark's writers. It serializes each record into a buffer for its partition, so
+ * it needs neither a file for each partition nor a sort. Spark's readers take its output as it is.
  */
 final class BufferingWriter<K, V> extends ShuffleWriter<K, V> {
   private static final ClassTag<Object> ANY = ClassTag$.MODULE$.Object();
@@ -58,7 +58,8 @@ final class BufferingWriter<K, V> extends ShuffleWriter<K, V> {
     store.bufferedOutputs.increment();
   }
 
-  private long serialize(Iterator<Product2<K, V>> records, PartitionBuffers buffers) {
+  private long serialize(Iterator<Product2<K, V>> records, PartitionBuffers buffers)
+      throws IOException {
     Partitioner partitioner = shuffle.partitioner();
     SerializerInstance serializer = shuffle.serializer().newInstance();
     // Records that do not depend on those before them can all pass through one stream.
@@ -71,7 +72,7 @@ final class BufferingWriter<K, V> extends ShuffleWriter<K, V> {
       buffers.select(partition);
       int index = sharesStream ? 0 : partition;
       if (streams[index] == null) {
-        streams[index] = serializer.serializeStream(buffers);
+        streams[index] = open(serializer, buffers);
       }
       streams[index].writeKey(record._1(), ANY);
       streams[index].writeValue(record._2(), ANY);
@@ -89,6 +90,17 @@ final class BufferingWriter<K, V> extends ShuffleWriter<K, V> {
       }
     }
     return count;
+  }
+
+  private SerializationStream open(SerializerInstance serializer, PartitionBuffers buffers)
+      throws IOException {
+    Class<?> type = shuffle.serializer().getClass();
+    if (type == JavaSerializer.class) {
+      return new ObjectStream(buffers, encoding.objectsPerReset);
+    }
+    // By name, since a job on RDDs need not have SQL's classes.
+    return type.getName().equals(RowStream.SERIALIZER)
+        ? new RowStream(shuffle.serializer(), buffers) : serializer.serializeStream(buffers);
   }
 
   private void commit(PartitionBuffers buffers) throws IOException {

@@ -31,10 +31,10 @@ final class FrameLog extends OutputStream {
   private static final int COPY_BYTES = 64 << 10;
 
   /**
-   * Spark's own pages have up to 64 MiB, which takes a short task long to clear. This leaves room
-   * for an array's header, so that a page fills the garbage collector's regions.
+   * Spark's own pages have up to 64 MiB, which takes a short task long to clear. And from 512 KiB
+   * on, each new array can make the G1 collector mark the whole heap.
    */
-  private static final long MAX_PAGE_BYTES = (4 << 20) - 64;
+  private static final long MAX_PAGE_BYTES = 256 << 10;
 
   /** An eighth of what Spark allows a task. */
   private static final int MAX_PAGES = 1024;

@@ -18,9 +18,11 @@ final class PartitionBuffers extends OutputStream {
   private static final int MAX_BUFFER_BYTES = 256 << 10;
   private static final int FIRST_BUFFER_BYTES = 512;
 
+  /** The most that one partition holds before it is compressed. */
+  final int bufferBytes;
+
   private final Encoding encoding;
   private final FrameLog log;
-  private final int bufferBytes;
   private final Partition[] partitions;
   private Partition selected;
 
