@@ -93,12 +93,12 @@ final class TaskChecks {
   private static JavaPairRDD<Integer, byte[]> interruptedShuffle(
       Cluster cluster, Checks.Step step) {
     MID_WRITE.set(step);
-    // With ten partitions, the last key is also the last to be written.
+    // These are too many partitions for the plugin's writer. The last key is written last.
     return cluster.spark.parallelize(List.of(0), 1)
         .flatMapToPair(task ->
             IntStream.range(0, RECORDS).mapToObj(n -> new Tuple2<>(n, new Value(n))).iterator())
-        .partitionBy(new HashPartitioner(10))
-        .mapValues(value -> value.bytes);
+        .partitionBy(new HashPartitioner(RECORDS))
+        .mapValues(value -> value.bytes).coalesce(1);
   }
 
   private static void retry(Cluster cluster) throws Exception {

@@ -13,6 +13,7 @@ import org.apache.spark.serializer.SerializationStream;
 import org.apache.spark.serializer.SerializerInstance;
 import org.apache.spark.shuffle.ShuffleWriteMetricsReporter;
 import org.apache.spark.shuffle.ShuffleWriter;
+import org.apache.spark.shuffle.sort.BypassMergeSortShuffleHandle;
 import scala.Option;
 import scala.Product2;
 import scala.collection.Iterator;
@@ -95,8 +96,10 @@ final class BufferingWriter<K, V> extends ShuffleWriter<K, V> {
   private SerializationStream open(SerializerInstance serializer, PartitionBuffers buffers)
       throws IOException {
     Class<?> type = shuffle.serializer().getClass();
-    if (type == JavaSerializer.class) {
-      return new ObjectStream(buffers, encoding.objectsPerReset);
+    // Spark's bypass-merge writer has as many streams open, and does not limit them.
+    if (type == JavaSerializer.class
+        && !(shuffle.shuffleHandle() instanceof BypassMergeSortShuffleHandle)) {
+      return new ObjectStream(serializer, buffers);
     }
     // By name, since a job on RDDs need not have SQL's classes.
     return type.getName().equals(RowStream.SERIALIZER)

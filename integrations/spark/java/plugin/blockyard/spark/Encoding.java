@@ -14,15 +14,12 @@ import org.apache.spark.io.CompressionCodec$;
 import org.apache.spark.io.LZ4CompressionCodec;
 import org.apache.spark.network.shuffle.checksum.ShuffleChecksumHelper;
 
-/** How Spark's settings say that shuffle bytes are serialized, compressed and checksummed. */
+/** How Spark's settings say that shuffle bytes are compressed and checksummed. */
 final class Encoding {
   private static final int[] SHORT_LZ4_BLOCKS = {1 << 10, 4 << 10, 16 << 10};
 
   /** The codec for frames of up to each size. It is empty if they are not compressed. */
   private final NavigableMap<Integer, CompressionCodec> codecs = new TreeMap<>();
-
-  /** After this many objects, Java's serializer forgets those that it has written. */
-  final int objectsPerReset;
 
   private final boolean allowsFrames;
 
@@ -31,7 +28,6 @@ final class Encoding {
 
   Encoding(SparkConf conf) {
     package$ names = package$.MODULE$;
-    objectsPerReset = (Integer) conf.get(names.SERIALIZER_OBJECT_STREAM_RESET());
     boolean joins = true;
     if ((Boolean) conf.get(names.SHUFFLE_COMPRESS())) {
       CompressionCodec codec = CompressionCodec$.MODULE$.createCodec(conf);

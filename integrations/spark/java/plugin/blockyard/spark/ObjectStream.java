@@ -1,54 +1,76 @@
 package blockyard.spark;
 
 import java.io.IOException;
-import java.io.NotSerializableException;
-import java.io.ObjectOutputStream;
-import org.apache.commons.io.output.CountingOutputStream;
-import org.apache.spark.serializer.SerializationDebugger$;
+import java.io.ObjectStreamConstants;
+import java.io.OutputStream;
 import org.apache.spark.serializer.SerializationStream;
+import org.apache.spark.serializer.SerializerInstance;
 import org.apache.spark.unsafe.Platform;
 import scala.reflect.ClassTag;
 
 /**
- * Java's serialization of one partition. Such a stream keeps every object alive until it is reset.
- * Spark's own resets only by their number, which with large records and many partitions would fill
- * the heap. This one also resets after each buffer's worth of bytes.
+ * Java's serialization of one partition among many. Spark's stream keeps its last hundred objects
+ * alive, and large ones in every partition would fill the heap. So it is replaced after each
+ * buffer's worth of bytes. A reset in place of the new one's header joins the two for readers.
  */
 final class ObjectStream extends SerializationStream {
-  private final CountingOutputStream counted;
-  private final ObjectOutputStream out;
-  private final int maxBytes;
-  private final int maxObjects;
-  private int objects;
+  private final SerializerInstance serializer;
+  private final PartitionBuffers buffers;
+  private SerializationStream current;
+  private long written;
+  private boolean dropsHeader;
 
-  ObjectStream(PartitionBuffers buffers, int maxObjects) throws IOException {
-    counted = new CountingOutputStream(buffers);
-    out = new ObjectOutputStream(counted);
-    maxBytes = buffers.bufferBytes;
-    this.maxObjects = maxObjects;
+  private final OutputStream sink = new OutputStream() {
+    @Override
+    public void write(int value) throws IOException {
+      write(new byte[] {(byte) value}, 0, 1);
+    }
+
+    @Override
+    public void write(byte[] bytes, int offset, int length) throws IOException {
+      if (!dropsHeader) {
+        buffers.write(bytes, offset, length);
+        written += length;
+      }
+    }
+  };
+
+  ObjectStream(SerializerInstance serializer, PartitionBuffers buffers) {
+    this.serializer = serializer;
+    this.buffers = buffers;
+    current = serializer.serializeStream(sink);
   }
 
   @Override
   public <T> SerializationStream writeObject(T value, ClassTag<T> type) {
-    try {
-      out.writeObject(value);
-      if (++objects == maxObjects || counted.getByteCount() >= maxBytes) {
-        out.reset();
-        counted.resetByteCount();
-        objects = 0;
-      }
-    } catch (NotSerializableException e) {
-      Platform.throwException(SerializationDebugger$.MODULE$.improveException(value, e));
-    } catch (IOException e) {
-      Platform.throwException(e);
+    current.writeObject(value, type);
+    if (written >= buffers.bufferBytes) {
+      renew();
     }
     return this;
   }
 
-  /** Java's stream holds no bytes between objects. */
-  @Override
-  public void flush() {}
+  private void renew() {
+    current.close();
+    try {
+      buffers.write(ObjectStreamConstants.TC_RESET);
+    } catch (IOException e) {
+      Platform.throwException(e);
+    }
+    dropsHeader = true;
+    current = serializer.serializeStream(sink);
+    current.flush();
+    dropsHeader = false;
+    written = 0;
+  }
 
   @Override
-  public void close() {}
+  public void flush() {
+    current.flush();
+  }
+
+  @Override
+  public void close() {
+    current.close();
+  }
 }
