@@ -69,10 +69,14 @@ def main() -> None:
         closing(Contestant(BOTH | STOCK | given, tables, scale)) as stock,
         closing(Contestant(BOTH | PLUGIN | given, tables, scale)) as plugin,
     ):
+        # All jobs warm up before any is timed, or the first would mostly time the JIT compiler.
+        for number in range(WARM_UP_ROUNDS):
+            for job in jobs:
+                race(job, plugin, stock, number)
         print(HEADING, flush=True)
         for job in jobs:
-            runs = [race(job, plugin, stock, number) for number in range(WARM_UP_ROUNDS + rounds)]
-            print(row(job, runs[WARM_UP_ROUNDS:]), flush=True)
+            runs = [race(job, plugin, stock, number) for number in range(rounds)]
+            print(row(job, runs), flush=True)
 
 
 if __name__ == "__main__":
