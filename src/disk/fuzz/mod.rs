@@ -170,8 +170,8 @@ fn manifest(input: &[u8]) {
     for bytes in [input, &enveloped] {
         if let Ok(manifest) = Manifest::decode(bytes) {
             // Any byte but 0 says that a cache is running, and version 1 may lack its last fields.
-            let encoded = manifest.encode();
-            assert!(bytes[16..].starts_with(&encoded[16..encoded.len() - 8]));
+            let (encoded, unsure) = (manifest.encode(), if manifest.format == 1 { 8 } else { 5 });
+            assert!(bytes[16..].starts_with(&encoded[16..encoded.len() - unsure]));
             assert_eq!(Manifest::decode(&encoded), Ok(manifest));
         }
     }
